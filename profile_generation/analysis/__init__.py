@@ -1,0 +1,1 @@
+"""Figures and warnings, computed from recordings alone."""

@@ -1,0 +1,30 @@
+"""Everything that a point's figures are computed from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from profile_generation.settings.settings import Settings
+from profile_generation.store.recording import Recording
+from profile_generation.store.samples import Samples
+from profile_generation.store.schema.run import Repeat
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One repeat with its files. A worker that died leaves no recording, but may leave samples."""
+
+    repeat: Repeat
+    recording: Recording | None
+    samples: Samples | None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    #: With the point's varied values applied.
+    settings: Settings
+    measured: list[Measured]
+
+    @property
+    def recordings(self) -> list[Recording]:
+        return [each.recording for each in self.measured if each.recording is not None]

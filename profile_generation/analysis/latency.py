@@ -1,0 +1,146 @@
+"""Latency and throughput, as docs/metrics.md defines them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from profile_generation.store.recording import Floats, Ints, Mask, Recording
+from profile_generation.store.schema.latency import Distribution, Metrics
+from profile_generation.worker.recorder import CANCELLED, FAILED
+
+NS_PER_MS = 1e6
+NS_PER_S = 1e9
+
+
+def timed_by_token(recording: Recording) -> Mask:
+    """The requests whose chunks say when their tokens were made."""
+    return recording.ok & recording.streamed & np.not_equal(recording.fact("buffered"), 1)
+
+
+def request_ttft_ms(recording: Recording) -> Floats:
+    """One value a request, NaN where there is none; likewise the next two."""
+    which = timed_by_token(recording)
+    first_ns = recording.chunk_ns[recording.first_chunk[which]]
+    return _spread(which, (first_ns - recording.request_start_ns[which]) / NS_PER_MS)
+
+
+def request_e2e_ms(recording: Recording) -> Floats:
+    which = recording.ok
+    last_ns = recording.chunk_ns[recording.last_chunk[which]]
+    return _spread(which, (last_ns - recording.request_start_ns[which]) / NS_PER_MS)
+
+
+def request_tpot_ms(recording: Recording) -> Floats:
+    which = timed_by_token(recording) & (recording.request_chunks > 1)
+    first, last = recording.first_chunk[which], recording.last_chunk[which]
+    later_tokens = recording.request_output_tokens[which] - recording.chunk_tokens[first]
+    return _spread(which, (recording.chunk_ns[last] - recording.chunk_ns[first]) / NS_PER_MS / later_tokens)
+
+
+def _spread(which: Mask, values: Floats) -> Floats:
+    everyone = np.full(len(which), np.nan)
+    everyone[which] = values
+    return everyone
+
+
+def chunks_with_gap(recording: Recording, requests: Mask | None = None) -> Mask:
+    """The chunks that follow another of the same request, of all requests or of those chosen."""
+    which = timed_by_token(recording) if requests is None else timed_by_token(recording) & requests
+    chunks = np.repeat(which, recording.request_chunks)
+    chunks[recording.first_chunk[which]] = False
+    return chunks
+
+
+def chunk_gap_ms(recording: Recording, requests: Mask | None = None) -> Floats:
+    """One value for each of `chunks_with_gap`."""
+    return np.diff(recording.chunk_ns)[chunks_with_gap(recording, requests)[1:]] / NS_PER_MS
+
+
+def itl_ms(recording: Recording, requests: Mask | None = None) -> Floats:
+    """One value for each token of `chunks_with_gap`."""
+    tokens = recording.chunk_tokens[chunks_with_gap(recording, requests)]
+    gaps = chunk_gap_ms(recording, requests)
+    return gaps if tokens.max(initial=1) == 1 else np.repeat(gaps / tokens, tokens)
+
+
+def window_ns(recording: Recording) -> tuple[int, int] | None:
+    """First start and last token of the requests that succeeded."""
+    if not recording.ok.any():
+        return None
+    last_ns = recording.chunk_ns[recording.last_chunk[recording.ok]]
+    return int(recording.request_start_ns[recording.ok].min()), int(last_ns.max())
+
+
+def peak_overlap(begin_ns: Ints, end_ns: Ints) -> int:
+    """The most half-open intervals that hold one moment."""
+    begins = np.sort(begin_ns)
+    ended = np.searchsorted(np.sort(end_ns), begins, side="right")
+    return int((np.arange(1, len(begins) + 1) - ended).max(initial=0))
+
+
+def distribution(values: Floats) -> Distribution:
+    """NaN marks a missing value, which is left out."""
+    known = values[~np.isnan(values)]
+    if not len(known):
+        return Distribution()
+    mean = float(known.mean())
+    known.sort()  # faster than the partial sorts that numpy.percentile would make
+    p50, p75, p90, p95, p99 = (_percentile_of_sorted(known, q) for q in (50, 75, 90, 95, 99))
+    low, high = float(known[0]), float(known[-1])
+    return Distribution(count=len(known), mean=mean, min=low, max=high, p50=p50, p75=p75, p90=p90, p95=p95, p99=p99)
+
+
+def _percentile_of_sorted(values: Floats, percent: float) -> float:
+    below, share = divmod((len(values) - 1) * percent / 100, 1)
+    low, high = values[int(below)], values[min(int(below) + 1, len(values) - 1)]
+    return float(low + (high - low) * share)
+
+
+#: The samples behind each distribution of `Metrics`.
+SAMPLES: dict[str, Callable[[Recording], Floats]] = {
+    "ttft_ms": request_ttft_ms,
+    "itl_ms": itl_ms,
+    "chunk_gap_ms": chunk_gap_ms,
+    "tpot_ms": request_tpot_ms,
+    "e2e_ms": request_e2e_ms,
+}
+
+
+def pooled(name: str, recordings: Sequence[Recording]) -> Floats:
+    parts = [SAMPLES[name](recording) for recording in recordings]
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0), *parts])
+
+
+def metrics(recordings: Sequence[Recording]) -> Metrics:
+    """Pool the samples; rates divide the summed counts by the summed windows."""
+    if not recordings:
+        return Metrics()
+    failures = Counter(str(c) for r in recordings for c in r.request_cause[r.request_outcome == FAILED])
+    requests_ok = sum(int(r.ok.sum()) for r in recordings)
+    found = Metrics(
+        requests_ok=requests_ok,
+        requests_failed=failures.total(),
+        requests_cancelled=sum(int((r.request_outcome == CANCELLED).sum()) for r in recordings),
+        failures=dict(failures.most_common()),
+    )
+    if not requests_ok:
+        return found
+    for name in SAMPLES:
+        setattr(found, name, distribution(pooled(name, recordings)))
+    found.input_tokens = sum(int(r.request_prompt_tokens[r.ok].sum()) for r in recordings)
+    found.output_tokens = sum(int(r.request_output_tokens[r.ok].sum()) for r in recordings)
+    found.tokens_per_chunk = found.output_tokens / sum(int(r.request_chunks[r.ok].sum()) for r in recordings)
+    found.peak_concurrency = max(peak_overlap(r.request_sent_ns, r.request_end_ns) for r in recordings)
+    duration_s = sum(end - begin for begin, end in filter(None, map(window_ns, recordings))) / NS_PER_S
+    if duration_s > 0:
+        found.duration_s = duration_s
+        found.output_tok_per_s = found.output_tokens / duration_s
+        found.total_tok_per_s = (found.input_tokens + found.output_tokens) / duration_s
+        found.requests_per_s = requests_ok / duration_s
+        e2e_ms = pooled("e2e_ms", recordings)
+        tokens = np.concatenate([r.request_output_tokens for r in recordings])
+        found.request_output_tok_per_s = distribution(tokens[e2e_ms > 0] / e2e_ms[e2e_ms > 0] * 1e3).mean
+    return found

@@ -1,0 +1,1 @@
+"""One module a command: flags and a config file become settings."""

@@ -1,0 +1,1 @@
+"""A model's files: config, tokenizer and weight headers. Never the weights themselves."""

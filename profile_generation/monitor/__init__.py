@@ -1,0 +1,1 @@
+"""The sampling process: GPU and host readings on the worker's clock."""

@@ -1,0 +1,1 @@
+"""What to measure: points, prompts, data sets and arrival times."""

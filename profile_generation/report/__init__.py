@@ -1,0 +1,1 @@
+"""CSV, terminal, Markdown, HTML and timeline views of a run."""

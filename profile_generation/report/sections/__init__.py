@@ -1,0 +1,1 @@
+"""One module a topic: its CSV columns and its tables."""

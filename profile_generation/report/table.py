@@ -1,0 +1,59 @@
+"""The shapes in which a topic offers its figures, whatever shows them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from profile_generation.store.schema.run import Point
+
+ABSENT = "–"
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Column:
+    """A CSV column. Its name is public. None is an empty cell."""
+
+    name: str
+    value: Callable[[Point], object]
+    decimals: int = 3
+
+
+@dataclass(frozen=True)
+class Table:
+    """Plain text, shown in the terminal, Markdown and HTML alike. A header may hold one line break."""
+
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+    #: Shown in the reports, and left out of the terminal to keep that short.
+    detail: bool = False
+
+
+def figure(value: float | None) -> str:
+    """At least three significant digits, without an exponent."""
+    if value is None:
+        return ABSENT
+    size = abs(value)
+    decimals = 0 if size >= 100 or size == 0 else 1 if size >= 10 else 2 if size >= 1 else 3 if size >= 0.01 else 6
+    return f"{value:,.{decimals}f}"
+
+
+def size(value_bytes: float | None) -> str:
+    if value_bytes is None:
+        return ABSENT
+    unit, scale = next(((u, s) for u, s in (("GiB", GIB), ("MiB", 2**20)) if abs(value_bytes) >= s), ("KiB", 1024))
+    return f"{figure(value_bytes / scale)} {unit}"
+
+
+def label(point: Point) -> str:
+    """A point in a few words, such as `c16 128→256 tp=2`."""
+    words = [f"{point.rate:g}/s"] if point.rate is not None else []
+    if point.concurrency is not None:
+        words.append(f"c{point.concurrency}")
+    if point.prompt_tokens is not None:
+        words.append(f"{point.prompt_tokens}→{point.completion_tokens}")
+    words += [str(value) if key == "variant" else f"{key}={value}" for key, value in point.varied.items()]
+    return " ".join(words) or point.id

@@ -1,0 +1,1 @@
+"""The parent process: sweeps, supervision, capacity search and placement."""

@@ -1,0 +1,1 @@
+"""Every flag of the measuring commands, and the config files that hold them."""

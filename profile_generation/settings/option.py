@@ -1,0 +1,57 @@
+"""How a setting is declared: once, for the command line, config files and the Python API alike."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, cast
+
+from profile_generation.settings.values import Parser
+
+T = TypeVar("T")
+COMMANDS = ("sweep", "throughput", "capacity")
+Shape = Literal["one", "optional", "list", "repeated", "switch", "positional", "config_only"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    parse: Parser[Any]
+    help: str
+    metavar: str | None
+    #: On the command line: "optional" may stand without a value, which means "auto".
+    shape: Shape
+    aliases: tuple[str, ...]
+    commands: tuple[str, ...]
+    #: Defaults that differ for a command.
+    defaults: Mapping[str, Any]
+    #: If so, `--resume` refuses to go on with another value.
+    affects_results: bool
+
+
+def option(
+    default: T,
+    parse: Parser[Any],
+    help: str,
+    metavar: str | None = None,
+    *,
+    shape: Shape = "one",
+    aliases: tuple[str, ...] = (),
+    commands: tuple[str, ...] = COMMANDS,
+    defaults: Mapping[str, Any] | None = None,
+    affects_results: bool = True,
+) -> T:
+    """A dataclass field that is also the flag of the same name. A default of False makes a switch."""
+    shape = "switch" if default is False else shape
+    described = Option(parse, help, metavar, shape, aliases, commands, defaults or {}, affects_results)
+    field = dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"option": described})
+    return cast(T, field)
+
+
+def options_of(group: type[Any]) -> dict[str, Option]:
+    return {f.name: f.metadata["option"] for f in dataclasses.fields(group) if "option" in f.metadata}
+
+
+def flag(name: str) -> str:
+    """`async_` is `--async`."""
+    return "--" + name.rstrip("_").replace("_", "-")

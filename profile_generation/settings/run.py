@@ -1,0 +1,53 @@
+"""Flags that say where a run is saved, where it runs and when it gives up."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from profile_generation.settings.option import option
+from profile_generation.settings.values import choice, integer, many, path, positive, switch, text
+
+_SIZE_UNITS = {"gib": 2**30, "gb": 10**9, "g": 2**30, "mib": 2**20, "mb": 10**6, "tib": 2**40, "b": 1}
+
+
+def _size_bytes(raw: object) -> int:
+    if isinstance(raw, int) and raw >= 2**20:
+        return raw
+    found = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]+)", str(raw).strip().lower())
+    if not found or found[2] not in _SIZE_UNITS or float(found[1]) * _SIZE_UNITS[found[2]] < 2**20:
+        raise ValueError("a size with its unit, such as 80GiB")
+    return int(float(found[1]) * _SIZE_UNITS[found[2]])
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    out: str | None = option(None, path, "the run folder (default: a new one under runs/)", "DIR", affects_results=False)
+    csv: str | None = option(
+        "profile_generation.csv", path, "the CSV that upstream's script would write", "FILE",
+        defaults={"throughput": "profile_throughput.csv", "capacity": None}, affects_results=False,
+    )
+    log_level: str | None = option(
+        None, choice("CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "TRACE", "NOTSET"),
+        "the engine's log level, such as INFO; also shows its output here (default: ERROR, to the log only)",
+        "LEVEL", affects_results=False,
+    )
+    dry_run: bool = option(False, switch, "show the points, engine settings and predicted memory; load nothing", affects_results=False)
+    gpu_memory: int | None = option(None, _size_bytes, "with --dry-run: predict for GPUs of this size, such as 80GiB", "SIZE", affects_results=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisionOptions:
+    resume: bool = option(False, switch, "go on with the points in --out that are not ok", affects_results=False)
+    redo: tuple[str, ...] = option((), many(text), "with --resume: also points with these warnings, such as gpu_shared", "CODE", shape="list", affects_results=False)
+    reuse_engine: bool = option(False, switch, "keep one worker for the points that can share an engine", defaults={"capacity": True})
+    load_timeout: float | None = option(None, positive, "give up on loading after S seconds (default: only after 30 minutes without a sign of work)", "S", affects_results=False)
+    stall_timeout: float = option(900.0, positive, "give up on a point when no session gets a token for S seconds", "S", affects_results=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacementOptions:
+    gpus: tuple[str, ...] = option((), many(text), "the cards to use, by nvidia-smi's index or by UUID", "4,5,6,7", affects_results=False)
+    wait_for_idle: bool = option(False, switch, "before each load, wait until no other job is on those cards", affects_results=False)
+    parallel: int = option(1, integer(1, 1024), "points at once, each on its own GPUs", "N", commands=("sweep", "throughput"))
+    ray: str | None = option(None, text, "run each point as a task on this Ray cluster", "ADDRESS", commands=("sweep", "throughput"), affects_results=False)

@@ -1,0 +1,127 @@
+"""tokens.npz: when every chunk of every measured request arrived."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from profile_generation.store.files import DamagedFile, read_arrays, write_arrays
+from profile_generation.worker.protocol import Result
+from profile_generation.worker.recorder import OK
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+RECORDING_FILE = "tokens.npz"
+_COPIED = ("conversation", "turn", "session", "prompt_tokens", "asked_tokens", "start_ns", "sent_ns", "end_ns", "outcome")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """Requests are in order of start, and their chunks lie end to end in that order."""
+
+    start_ns: int
+    streamed: bool
+    request_conversation: Ints
+    request_turn: Ints
+    request_session: Ints
+    request_prompt_tokens: Ints
+    request_asked_tokens: Ints
+    request_start_ns: Ints
+    request_sent_ns: Ints
+    request_end_ns: Ints
+    request_outcome: Ints
+    request_chunks: Ints
+    request_output_tokens: Ints
+    #: Empty for a request that did not fail.
+    request_cause: NDArray[np.str_]
+    chunk_ns: Ints
+    chunk_tokens: NDArray[np.int32]
+    #: One value a request, NaN where it was not reported.
+    facts: dict[str, Floats]
+    #: Times and values.
+    series: dict[str, tuple[Ints, Floats]]
+
+    @cached_property
+    def ok(self) -> Mask:
+        return np.equal(self.request_outcome, OK)
+
+    @cached_property
+    def first_chunk(self) -> Ints:
+        """Where each request's chunks begin. Meaningless for a request without any."""
+        return np.cumsum(self.request_chunks) - self.request_chunks
+
+    @cached_property
+    def last_chunk(self) -> Ints:
+        return self.first_chunk + self.request_chunks - 1
+
+    def fact(self, name: str) -> Floats:
+        return self.facts.get(name, np.full(len(self.request_outcome), np.nan))
+
+
+def from_result(result: Result, streamed: bool = True) -> Recording:
+    records = sorted(result.requests, key=lambda record: (record.start_ns, record.conversation))
+    chunk_ns = np.frombuffer(b"".join(record.times_ns for record in records), np.int64)
+    chunk_tokens = np.ones(len(chunk_ns), np.int32)
+    first = 0
+    for record in records:
+        if record.big_chunks:
+            big = np.array(record.big_chunks, np.int64)
+            chunk_tokens[first + big[0::2]] = big[1::2]
+        first += len(record.times_ns)
+    copied = {f"request_{name}": np.array([getattr(r, name) for r in records], np.int64) for name in _COPIED}
+    return Recording(
+        start_ns=result.start_ns,
+        streamed=streamed,
+        **copied,
+        request_chunks=np.array([len(record.times_ns) for record in records], np.int64),
+        request_output_tokens=np.array([record.tokens for record in records], np.int64),
+        request_cause=np.array([record.cause for record in records], np.str_),
+        chunk_ns=chunk_ns,
+        chunk_tokens=chunk_tokens,
+        facts={
+            name: np.array([record.facts.get(name, np.nan) for record in records], np.float64)
+            for name in sorted({name for record in records for name in record.facts})
+        },
+        series={
+            name: (np.array([t for t, _ in rows], np.int64), np.array([v for _, v in rows], np.float64))
+            for name, rows in result.series.items()
+        },
+    )
+
+
+_PLAIN = [field.name for field in dataclasses.fields(Recording) if field.name not in ("facts", "series")]
+
+
+def save_recording(folder: Path, recording: Recording) -> None:
+    arrays: dict[str, Any] = {name: getattr(recording, name) for name in _PLAIN}
+    arrays |= {f"fact_{name}": values for name, values in recording.facts.items()}
+    for name, (times_ns, values) in recording.series.items():
+        arrays |= {f"series_{name}": values, f"times_{name}": times_ns}
+    write_arrays(folder / RECORDING_FILE, arrays)
+
+
+def load_recording(folder: Path) -> Recording:
+    path = folder / RECORDING_FILE
+    arrays = read_arrays(path)
+
+    def named(prefix: str) -> dict[str, Any]:
+        return {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
+
+    try:
+        plain: dict[str, Any] = {name: arrays[name] for name in _PLAIN}
+        plain |= {"start_ns": int(plain["start_ns"]), "streamed": bool(plain["streamed"])}
+        series = {name: (arrays[f"times_{name}"], values) for name, values in named("series_").items()}
+    except KeyError as error:
+        raise DamagedFile(f"{path} is damaged (it has no array {error})") from None
+    recording = Recording(**plain, facts=named("fact_"), series=series)
+    lengths = {len(values) for values in (*named("request_").values(), *recording.facts.values())}
+    chunks = {len(recording.chunk_ns), len(recording.chunk_tokens), int(recording.request_chunks.sum())}
+    if len(lengths) > 1 or len(chunks) > 1:
+        raise DamagedFile(f"{path} is damaged (its arrays differ in length)")
+    return recording

@@ -1,0 +1,1 @@
+"""The types of run.json. Their field names are public."""

@@ -1,0 +1,127 @@
+"""A run, its points and their repeats."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from profile_generation.store.schema.client import Client
+from profile_generation.store.schema.engine import EngineFacts, EngineInfo
+from profile_generation.store.schema.explain import Explanation
+from profile_generation.store.schema.latency import Metrics
+from profile_generation.store.schema.memory import Energy, Memory
+from profile_generation.store.schema.trace import Trace
+from profile_generation.store.schema.traffic import Capacity, Slo, Traffic
+
+FORMAT_VERSION = 1
+Status = Literal["ok", "partial", "failed", "crashed", "out_of_memory", "timed_out", "interrupted", "pending"]
+
+
+class Notice(Struct, frozen=True):
+    """A warning: its evidence, and what to do about it."""
+
+    code: str
+    message: str
+
+
+class Gpu(Struct, kw_only=True):
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    total_bytes: int | None = None
+    peak_bandwidth_bytes_per_s: float | None = None
+
+
+class Hardware(Struct, kw_only=True):
+    host: str = ""
+    platform: str = ""
+    cpu: str = ""
+    cpu_count: int | None = None
+    memory_bytes: int | None = None
+    driver: str | None = None
+    #: Every GPU of the node, used or not.
+    gpus: list[Gpu] = []
+
+
+class Environment(Struct, kw_only=True):
+    version: str = ""
+    python: str = ""
+    started: str = ""
+    hardware: Hardware = field(default_factory=Hardware)
+
+
+class Repeat(Struct, kw_only=True):
+    """One process's measurement of a point. Its files are in `points/ID/INDEX/`."""
+
+    index: int
+    status: Status = "pending"
+    error: str | None = None
+    backend: str | None = None
+    engine: EngineInfo | None = None
+    hardware: Hardware | None = None
+    load_s: float | None = None
+    #: The worker had already served another point.
+    reused_engine: bool = False
+    #: Other points ran on this host meanwhile.
+    host_shared: bool = False
+    #: What was noticed while it ran. The point adds what the analysis finds.
+    warnings: list[Notice] = []
+    metrics: Metrics = field(default_factory=Metrics)
+    memory: Memory = field(default_factory=Memory)
+    traces: list[Trace] = []
+
+
+class Point(Struct, kw_only=True):
+    """One row. Its figures pool those repeats that have a recording."""
+
+    id: str
+    #: None for an open loop without a cap.
+    concurrency: int | None = None
+    rate: float | None = None
+    #: As asked for. None where a data set gives the lengths.
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    varied: dict[str, Any] = {}
+    backend: str = ""
+    max_batch_size: int | None = None
+    session_len: int | None = None
+    status: Status = "pending"
+    error: str | None = None
+    warnings: list[Notice] = []
+    metrics: Metrics = field(default_factory=Metrics)
+    memory: Memory = field(default_factory=Memory)
+    energy: Energy | None = None
+    engine_facts: EngineFacts | None = None
+    client: Client | None = None
+    traffic: Traffic | None = None
+    slo: Slo | None = None
+    explanation: Explanation | None = None
+    #: By dotted name: "measured", "engine", "estimated: how" or "absent: why".
+    sources: dict[str, str] = {}
+    repeats: list[Repeat] = []
+
+    @property
+    def engine(self) -> EngineInfo | None:
+        return next((repeat.engine for repeat in self.repeats if repeat.engine), None)
+
+    @property
+    def simulated(self) -> bool:
+        return self.backend == "simulated" or bool(self.engine and self.engine.simulated)
+
+
+class Run(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    #: "sweep", "throughput" or "capacity".
+    command: str = "sweep"
+    #: Every setting, in snake_case, without secrets.
+    settings: dict[str, Any] = {}
+    #: The names of those that the user set.
+    given: list[str] = []
+    environment: Environment = field(default_factory=Environment)
+    #: How often it was resumed.
+    resumes: int = 0
+    points: list[Point] = []
+    capacity: Capacity | None = None
+    #: The folder that it was loaded from or saved in. Not a part of run.json.
+    path: str = ""

@@ -1,0 +1,38 @@
+"""How an engine names a failure, and how any other exception is described."""
+
+from __future__ import annotations
+
+
+class InputError(Exception):
+    """Raised while loading: no point can work until the user mends it, so the sweep ends with status 2.
+
+    A model that cannot be found, an option that the engine does not take, a wrong URL or key.
+    """
+
+
+class RequestError(Exception):
+    """Fails one request under a short name, such as the engine's own status, by which failures are counted."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "out of memory" in str(error).lower().replace("_", " ")
+
+
+def cause_of(error: BaseException) -> str:
+    if is_out_of_memory(error):
+        return "out_of_memory"
+    return error.cause if isinstance(error, RequestError) else type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    """Never empty, and never so long that it floods a table."""
+    if isinstance(error, SystemExit):
+        return f"SystemExit: the engine called exit({error.code!r})"
+    text = str(error).strip()[:2000]
+    if isinstance(error, (InputError, RequestError)) and text:
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

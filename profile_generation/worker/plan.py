@@ -1,0 +1,60 @@
+"""What a worker is asked to run. A grid point, a data set and a replayed trace all take this shape."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+
+@dataclass
+class Turn:
+    """One request."""
+
+    prompt_ids: Sequence[int]
+    max_new_tokens: int
+    #: The prompt as text. An engine with `encode` tokenizes it inside the timed request; a server gets it.
+    text: str | None = None
+    #: The previous turn's prompt and real reply go in front of this prompt. A failed turn ends the chain.
+    continues: bool = False
+    #: The pause between the previous turn's end and this one's start.
+    think_s: float = 0.0
+    cancel_after_tokens: int | None = None
+
+
+@dataclass
+class Conversation:
+    """Requests that one session sends one after another."""
+
+    turns: list[Turn]
+    #: The scheduled start, from the plan's start. Latency counts from it, however late the send is.
+    start_s: float | None = None
+
+
+@dataclass
+class Plan:
+    """Either every conversation has a `start_s` (open loop, in that order) or none has (closed loop)."""
+
+    conversations: list[Conversation]
+    #: The most conversations in flight. A slot that frees takes the next one at once.
+    concurrency: int
+    #: Closed loop: no request starts later than this; those in flight finish.
+    duration_s: float | None = None
+    #: Closed loop: slot `i` begins after `stagger_s * i / concurrency`.
+    stagger_s: float = 0.0
+    stream: bool = True
+    #: Decode each chunk inside the timed request, where the engine has `decode`.
+    detokenize: bool = False
+    #: Run under the torch profiler. Such a plan enters no figure.
+    traced: bool = False
+
+    @property
+    def open_loop(self) -> bool:
+        return bool(self.conversations) and self.conversations[0].start_s is not None
+
+    @property
+    def slots(self) -> int:
+        return min(self.concurrency, len(self.conversations))
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [turn for conversation in self.conversations for turn in conversation.turns]

@@ -1,0 +1,100 @@
+"""The messages between parent and worker.
+
+    Hello ← ; Load → ; Ready | Failed ← ; then, any number of times, Plan → ; Progress… Result | Failed ←
+
+Closing the channel asks the worker to shut its engine down and exit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable, Protocol
+
+from profile_generation.worker.plan import Plan
+from profile_generation.worker.recorder import Recorder, RequestRecord
+
+
+@dataclass
+class Hello:
+    """Under `--worker-prefix` the worker is not the process that the parent started."""
+
+    pid: int
+
+
+@dataclass
+class Load:
+    backend: str
+    model: str
+    #: The engine flags that the user set, each `--engine-option`, `max_batch_size` and `session_len`.
+    #: For the `openai` backend: how to reach the server.
+    options: dict[str, Any]
+    top_k: int = 1
+    top_p: float = 0.8
+    temperature: float = 0.8
+    stall_timeout_s: float = 900.0
+    allow_short_output: bool = False
+    use_uvloop: bool = False
+    #: Set only for the separate worker of `--torch-trace`.
+    trace_dir: str | None = None
+
+
+@dataclass
+class Ready:
+    """What loaded. An engine's `info()` fills the fields of the same names."""
+
+    name: str
+    version: str | None = None
+    #: The backend that really runs, where the engine knows better than the flag.
+    backend: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: Empty: the engine uses no GPU. None: it does not say.
+    gpu_uuids: list[str] | None = None
+    #: The most tokens, prompt and output together, that a request may have.
+    context_limit: int | None = None
+    vocab_size: int | None = None
+    #: Ids that synthetic prompts must leave out.
+    special_ids: list[int] = field(default_factory=list)
+    #: Pairs of code and message.
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    simulated: bool = False
+    #: It has `encode` and `decode`, so text can be tokenized inside the timed request.
+    tokenizes: bool = False
+    #: The worker's interpreter, its kind of sessions and what it changed in the process.
+    process: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Progress:
+    tokens: int
+    requests_done: int
+    requests_in_flight: int
+
+
+@dataclass
+class Result:
+    start_ns: int
+    requests: list[RequestRecord]
+    #: Readings over time, as (monotonic ns, value): each key of `memory()`, and `gc_pause_ms` at its start.
+    series: dict[str, list[tuple[int, float]]]
+
+
+@dataclass
+class Failed:
+    #: "input" (see `InputError`), "out_of_memory" or "error".
+    kind: str
+    message: str
+
+
+class Driver(Protocol):
+    """Runs plans: on threads, on an event loop or over HTTP."""
+
+    def ready(self) -> Ready: ...
+
+    def run(self, plan: Plan, recorder: Recorder) -> int:
+        """Run the plan to its end, and return the time at which it started."""
+
+    def close(self) -> None: ...
+
+
+#: What a backend's class, or a function in its place, is called with: the model and its options.
+EngineFactory = Callable[[str, "dict[str, Any]"], Any]
