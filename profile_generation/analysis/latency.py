@@ -90,7 +90,9 @@ def distribution(values: Floats) -> Distribution:
     known.sort()  # faster than the partial sorts that numpy.percentile would make
     p50, p75, p90, p95, p99 = (_percentile_of_sorted(known, q) for q in (50, 75, 90, 95, 99))
     low, high = float(known[0]), float(known[-1])
-    return Distribution(count=len(known), mean=mean, min=low, max=high, p50=p50, p75=p75, p90=p90, p95=p95, p99=p99)
+    return Distribution(
+        count=len(known), mean=mean, min=low, max=high, p50=p50, p75=p75, p90=p90, p95=p95, p99=p99
+    )
 
 
 def _percentile_of_sorted(values: Floats, percent: float) -> float:

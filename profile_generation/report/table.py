@@ -37,14 +37,18 @@ def figure(value: float | None) -> str:
     if value is None:
         return ABSENT
     size = abs(value)
-    decimals = 0 if size >= 100 or size == 0 else 1 if size >= 10 else 2 if size >= 1 else 3 if size >= 0.01 else 6
+    decimals = (
+        0 if size >= 100 or size == 0 else 1 if size >= 10 else 2 if size >= 1 else 3 if size >= 0.01 else 6
+    )
     return f"{value:,.{decimals}f}"
 
 
 def size(value_bytes: float | None) -> str:
     if value_bytes is None:
         return ABSENT
-    unit, scale = next(((u, s) for u, s in (("GiB", GIB), ("MiB", 2**20)) if abs(value_bytes) >= s), ("KiB", 1024))
+    unit, scale = next(
+        ((u, s) for u, s in (("GiB", GIB), ("MiB", 2**20)) if abs(value_bytes) >= s), ("KiB", 1024)
+    )
     return f"{figure(value_bytes / scale)} {unit}"
 
 

@@ -7,10 +7,30 @@ from typing import Any
 
 from profile_generation.settings.grid import MAX_SESSIONS
 from profile_generation.settings.option import option
-from profile_generation.settings.values import choice, integer, number, pairs, path, positive, scalar, switch, text
+from profile_generation.settings.values import (
+    choice,
+    integer,
+    number,
+    pairs,
+    path,
+    positive,
+    scalar,
+    switch,
+    text,
+)
 
 BUILT_IN_BACKENDS = ("auto", "turbomind", "pytorch", "transformers", "openai", "simulated")
-_QUANT_POLICIES = {"0": 0, "4": 4, "8": 8, "fp8": 16, "16": 16, "fp8_e5m2": 17, "17": 17, "turbo_quant": 42, "42": 42}
+_QUANT_POLICIES = {
+    "0": 0,
+    "4": 4,
+    "8": 8,
+    "fp8": 16,
+    "16": 16,
+    "fp8_e5m2": 17,
+    "17": 17,
+    "turbo_quant": 42,
+    "42": 42,
+}
 
 
 def _backend(raw: object) -> str:
@@ -25,14 +45,32 @@ def _quant_policy(raw: object) -> int:
 @dataclass(frozen=True, kw_only=True)
 class BackendOptions:
     backend: str = option(
-        "auto", _backend,
+        "auto",
+        _backend,
         "turbomind, pytorch, transformers, openai, simulated or module:Class; "
-        "auto takes turbomind if lmdeploy and a GPU are there, else transformers", "NAME",
+        "auto takes turbomind if lmdeploy and a GPU are there, else transformers",
+        "NAME",
     )
-    python: str | None = option(None, path, "run the worker in this interpreter, which needs only the engine", "PATH")
-    engine_option: dict[str, Any] = option({}, pairs(scalar), "any further engine setting, typed as YAML; repeatable", "KEY=VALUE", shape="repeated")
-    worker_prefix: str | None = option(None, text, "a command to run the worker under, such as 'nsys profile'", "CMD")
-    torch_trace: bool = option(False, switch, "also save a torch profiler trace, from a worker that is not measured", commands=("sweep", "throughput"), affects_results=False)
+    python: str | None = option(
+        None, path, "run the worker in this interpreter, which needs only the engine", "PATH"
+    )
+    engine_option: dict[str, Any] = option(
+        {},
+        pairs(scalar),
+        "any further engine setting, typed as YAML; repeatable",
+        "KEY=VALUE",
+        shape="repeated",
+    )
+    worker_prefix: str | None = option(
+        None, text, "a command to run the worker under, such as 'nsys profile'", "CMD"
+    )
+    torch_trace: bool = option(
+        False,
+        switch,
+        "also save a torch profiler trace, from a worker that is not measured",
+        commands=("sweep", "throughput"),
+        affects_results=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,25 +81,47 @@ class EngineOptions:
     dp: int = option(1, integer(), "data parallelism", "N")
     cp: int = option(1, integer(), "context parallelism", "N")
     ep: int = option(1, integer(), "expert parallelism", "N")
-    session_len: int = option(2048, integer(), "the engine's context; if you leave it out it grows to fit the longest point", "N")
-    max_batch_size: int | None = option(None, integer(1, MAX_SESSIONS), "requests that the engine runs at once (default: the highest concurrency)", "N")
+    session_len: int = option(
+        2048, integer(), "the engine's context; if you leave it out it grows to fit the longest point", "N"
+    )
+    max_batch_size: int | None = option(
+        None,
+        integer(1, MAX_SESSIONS),
+        "requests that the engine runs at once (default: the highest concurrency)",
+        "N",
+    )
     cache_max_entry_count: float = option(0.8, positive, "share of free GPU memory for the KV cache", "SHARE")
     cache_block_seq_len: int = option(64, integer(), "tokens in a KV cache block", "N")
     enable_prefix_caching: bool = option(False, switch, "let requests share cached prefixes")
-    quant_policy: int = option(0, _quant_policy, "KV cache quantization: 0, 4, 8, fp8, fp8_e5m2 or turbo_quant", "POLICY")
-    model_format: str | None = option(
-        None, choice("hf", "llama", "awq", "gptq", "fp8", "mxfp4", "compressed-tensors"),
-        "hf, llama, awq, gptq, fp8, mxfp4 or compressed-tensors (default: detected)", "FORMAT",
+    quant_policy: int = option(
+        0, _quant_policy, "KV cache quantization: 0, 4, 8, fp8, fp8_e5m2 or turbo_quant", "POLICY"
     )
-    dtype: str = option("auto", choice("auto", "float16", "bfloat16", "float32"), "auto, float16, bfloat16 or float32", "TYPE")
-    device: str | None = option(None, choice("cuda", "cpu", "ascend", "maca", "camb"), "cuda, cpu, ascend, maca or camb (default: cuda where there is one)", "KIND")
+    model_format: str | None = option(
+        None,
+        choice("hf", "llama", "awq", "gptq", "fp8", "mxfp4", "compressed-tensors"),
+        "hf, llama, awq, gptq, fp8, mxfp4 or compressed-tensors (default: detected)",
+        "FORMAT",
+    )
+    dtype: str = option(
+        "auto", choice("auto", "float16", "bfloat16", "float32"), "auto, float16, bfloat16 or float32", "TYPE"
+    )
+    device: str | None = option(
+        None,
+        choice("cuda", "cpu", "ascend", "maca", "camb"),
+        "cuda, cpu, ascend, maca or camb (default: cuda where there is one)",
+        "KIND",
+    )
     rope_scaling_factor: float = option(0.0, number(), "TurboMind's RoPE scaling", "F")
     eager_mode: bool = option(False, switch, "no CUDA graphs in the PyTorch engine")
-    communicator: str = option("nccl", choice("nccl", "native", "cuda-ipc"), "TurboMind's: nccl, native or cuda-ipc", "NAME")
+    communicator: str = option(
+        "nccl", choice("nccl", "native", "cuda-ipc"), "TurboMind's: nccl, native or cuda-ipc", "NAME"
+    )
     num_tokens_per_iter: int = option(0, integer(0), "TurboMind's tokens in a forward pass", "N")
     max_prefill_iters: int = option(1, integer(), "TurboMind's forward passes for one prefill", "N")
     async_: int = option(1, integer(0, 1), "TurboMind's asynchronous execution", "0|1")
-    distributed_executor_backend: str | None = option(None, choice("uni", "mp", "ray"), "the PyTorch engine's: uni, mp or ray", "NAME")
+    distributed_executor_backend: str | None = option(
+        None, choice("uni", "mp", "ray"), "the PyTorch engine's: uni, mp or ray", "NAME"
+    )
     speculative_algorithm: str | None = option(None, text, "speculative decoding, such as eagle3", "NAME")
     speculative_draft_model: str | None = option(None, path, "the draft model", "MODEL")
     speculative_num_draft_tokens: int = option(1, integer(), "draft tokens a step", "N")
@@ -69,7 +129,10 @@ class EngineOptions:
     dllm_block_length: int | None = option(None, integer(), "a diffusion LLM's block length", "N")
     dllm_denoising_steps: int | None = option(None, integer(), "its denoising steps", "N")
     dllm_unmasking_strategy: str = option(
-        "low_confidence_dynamic", choice("low_confidence_dynamic", "low_confidence_static", "sequential"), "its order of unmasking", "NAME",
+        "low_confidence_dynamic",
+        choice("low_confidence_dynamic", "low_confidence_static", "sequential"),
+        "its order of unmasking",
+        "NAME",
     )
     dllm_confidence_threshold: float = option(0.85, number(0, 1), "its confidence threshold", "P")
     trust_remote_code: bool = option(False, switch, "let the model's own Python code run")

@@ -29,7 +29,9 @@ def _variants(raw: object) -> dict[str, dict[str, Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class GridOptions:
-    model: str = option("", text, "a model folder or hub name; with --url, the server's model", "MODEL", shape="positional")
+    model: str = option(
+        "", text, "a model folder or hub name; with --url, the server's model", "MODEL", shape="positional"
+    )
     concurrency: tuple[int, ...] = option(
         (1, 16, 32, 64),
         many(integer(1, MAX_SESSIONS)),
@@ -41,24 +43,72 @@ class GridOptions:
         defaults={"throughput": (256,)},
     )
     prompt_tokens: tuple[int, ...] = option(
-        (1, 128, 128, 2048, 2048), _LENGTHS, "prompt lengths, paired by position with -ct", "N",
-        shape="list", aliases=("-pt",), commands=_SHAPED, defaults={"capacity": (128,)},
+        (1, 128, 128, 2048, 2048),
+        _LENGTHS,
+        "prompt lengths, paired by position with -ct",
+        "N",
+        shape="list",
+        aliases=("-pt",),
+        commands=_SHAPED,
+        defaults={"capacity": (128,)},
     )
     completion_tokens: tuple[int, ...] = option(
-        (128, 128, 2048, 128, 2048), _LENGTHS, "output lengths", "N",
-        shape="list", aliases=("-ct",), commands=_SHAPED, defaults={"capacity": (128,)},
+        (128, 128, 2048, 128, 2048),
+        _LENGTHS,
+        "output lengths",
+        "N",
+        shape="list",
+        aliases=("-ct",),
+        commands=_SHAPED,
+        defaults={"capacity": (128,)},
     )
-    test_round: int = option(3, integer(1, 1_000_000), "requests that each session sends, back to back", "N", aliases=("-tr",), commands=_SHAPED)
-    warmup_round: int = option(1, integer(0, 1_000_000), "rounds before those, which enter no figure", "N", aliases=("-w",), defaults={"throughput": 0})
-    repeat: int = option(1, integer(1, 1000), "measure each point in N fresh processes, interleaved across the grid", "N", commands=("sweep", "throughput"))
-    seed: int | None = option(None, integer(0, 2**63 - 1), "for prompts and arrivals (default: 0; against a server, a fresh one)", "N", defaults={"throughput": 0})
+    test_round: int = option(
+        3,
+        integer(1, 1_000_000),
+        "requests that each session sends, back to back",
+        "N",
+        aliases=("-tr",),
+        commands=_SHAPED,
+    )
+    warmup_round: int = option(
+        1,
+        integer(0, 1_000_000),
+        "rounds before those, which enter no figure",
+        "N",
+        aliases=("-w",),
+        defaults={"throughput": 0},
+    )
+    repeat: int = option(
+        1,
+        integer(1, 1000),
+        "measure each point in N fresh processes, interleaved across the grid",
+        "N",
+        commands=("sweep", "throughput"),
+    )
+    seed: int | None = option(
+        None,
+        integer(0, 2**63 - 1),
+        "for prompts and arrivals (default: 0; against a server, a fresh one)",
+        "N",
+        defaults={"throughput": 0},
+    )
     vary: dict[str, Any] = option(
-        {}, pairs(str), "another axis: any engine flag or option, backend or python; repeatable", "KEY=A,B",
-        shape="repeated", commands=("sweep", "throughput"),
+        {},
+        pairs(str),
+        "another axis: any engine flag or option, backend or python; repeatable",
+        "KEY=A,B",
+        shape="repeated",
+        commands=("sweep", "throughput"),
     )
-    variants: dict[str, dict[str, Any]] = option({}, _variants, "named sets of engine settings", shape="config_only", commands=("sweep", "throughput"))
-    tokenizer: str | None = option(None, path, "a tokenizer's folder or hub name, when MODEL does not name one", "NAME")
-    allow_short_output: bool = option(False, switch, "accept requests that end early, and report the real lengths")
+    variants: dict[str, dict[str, Any]] = option(
+        {}, _variants, "named sets of engine settings", shape="config_only", commands=("sweep", "throughput")
+    )
+    tokenizer: str | None = option(
+        None, path, "a tokenizer's folder or hub name, when MODEL does not name one", "NAME"
+    )
+    allow_short_output: bool = option(
+        False, switch, "accept requests that end early, and report the real lengths"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,32 +22,87 @@ def _size_bytes(raw: object) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    out: str | None = option(None, path, "the run folder (default: a new one under runs/)", "DIR", affects_results=False)
+    out: str | None = option(
+        None, path, "the run folder (default: a new one under runs/)", "DIR", affects_results=False
+    )
     csv: str | None = option(
-        "profile_generation.csv", path, "the CSV that upstream's script would write", "FILE",
-        defaults={"throughput": "profile_throughput.csv", "capacity": None}, affects_results=False,
+        "profile_generation.csv",
+        path,
+        "the CSV that upstream's script would write",
+        "FILE",
+        defaults={"throughput": "profile_throughput.csv", "capacity": None},
+        affects_results=False,
     )
     log_level: str | None = option(
-        None, choice("CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "TRACE", "NOTSET"),
+        None,
+        choice("CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "TRACE", "NOTSET"),
         "the engine's log level, such as INFO; also shows its output here (default: ERROR, to the log only)",
-        "LEVEL", affects_results=False,
+        "LEVEL",
+        affects_results=False,
     )
-    dry_run: bool = option(False, switch, "show the points, engine settings and predicted memory; load nothing", affects_results=False)
-    gpu_memory: int | None = option(None, _size_bytes, "with --dry-run: predict for GPUs of this size, such as 80GiB", "SIZE", affects_results=False)
+    dry_run: bool = option(
+        False,
+        switch,
+        "show the points, engine settings and predicted memory; load nothing",
+        affects_results=False,
+    )
+    gpu_memory: int | None = option(
+        None,
+        _size_bytes,
+        "with --dry-run: predict for GPUs of this size, such as 80GiB",
+        "SIZE",
+        affects_results=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisionOptions:
-    resume: bool = option(False, switch, "go on with the points in --out that are not ok", affects_results=False)
-    redo: tuple[str, ...] = option((), many(text), "with --resume: also points with these warnings, such as gpu_shared", "CODE", shape="list", affects_results=False)
-    reuse_engine: bool = option(False, switch, "keep one worker for the points that can share an engine", defaults={"capacity": True})
-    load_timeout: float | None = option(None, positive, "give up on loading after S seconds (default: only after 30 minutes without a sign of work)", "S", affects_results=False)
-    stall_timeout: float = option(900.0, positive, "give up on a point when no session gets a token for S seconds", "S", affects_results=False)
+    resume: bool = option(
+        False, switch, "go on with the points in --out that are not ok", affects_results=False
+    )
+    redo: tuple[str, ...] = option(
+        (),
+        many(text),
+        "with --resume: also points with these warnings, such as gpu_shared",
+        "CODE",
+        shape="list",
+        affects_results=False,
+    )
+    reuse_engine: bool = option(
+        False, switch, "keep one worker for the points that can share an engine", defaults={"capacity": True}
+    )
+    load_timeout: float | None = option(
+        None,
+        positive,
+        "give up on loading after S seconds (default: only after 30 minutes without a sign of work)",
+        "S",
+        affects_results=False,
+    )
+    stall_timeout: float = option(
+        900.0,
+        positive,
+        "give up on a point when no session gets a token for S seconds",
+        "S",
+        affects_results=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlacementOptions:
-    gpus: tuple[str, ...] = option((), many(text), "the cards to use, by nvidia-smi's index or by UUID", "4,5,6,7", affects_results=False)
-    wait_for_idle: bool = option(False, switch, "before each load, wait until no other job is on those cards", affects_results=False)
-    parallel: int = option(1, integer(1, 1024), "points at once, each on its own GPUs", "N", commands=("sweep", "throughput"))
-    ray: str | None = option(None, text, "run each point as a task on this Ray cluster", "ADDRESS", commands=("sweep", "throughput"), affects_results=False)
+    gpus: tuple[str, ...] = option(
+        (), many(text), "the cards to use, by nvidia-smi's index or by UUID", "4,5,6,7", affects_results=False
+    )
+    wait_for_idle: bool = option(
+        False, switch, "before each load, wait until no other job is on those cards", affects_results=False
+    )
+    parallel: int = option(
+        1, integer(1, 1024), "points at once, each on its own GPUs", "N", commands=("sweep", "throughput")
+    )
+    ray: str | None = option(
+        None,
+        text,
+        "run each point as a task on this Ray cluster",
+        "ADDRESS",
+        commands=("sweep", "throughput"),
+        affects_results=False,
+    )

@@ -18,7 +18,17 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 RECORDING_FILE = "tokens.npz"
-_COPIED = ("conversation", "turn", "session", "prompt_tokens", "asked_tokens", "start_ns", "sent_ns", "end_ns", "outcome")
+_COPIED = (
+    "conversation",
+    "turn",
+    "session",
+    "prompt_tokens",
+    "asked_tokens",
+    "start_ns",
+    "sent_ns",
+    "end_ns",
+    "outcome",
+)
 
 
 @dataclasses.dataclass(frozen=True)

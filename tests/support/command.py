@@ -50,7 +50,12 @@ def environment(extra=None):
 def cli(cwd, *arguments, env=None, timeout=400):
     """Any command. `Finished.folder` is `cwd/run`, so pass `--out run` to read results from it."""
     done = subprocess.run(
-        command_line(*arguments), cwd=cwd, env=environment(env), capture_output=True, text=True, timeout=timeout
+        command_line(*arguments),
+        cwd=cwd,
+        env=environment(env),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     return Finished(done.returncode, done.stdout, done.stderr, Path(cwd) / "run")
 
