@@ -1,0 +1,46 @@
+"""A model's small files, from a folder, the hub's cache or the hub. Never its weights."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def is_hub_name(model: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(model)) and not Path(model).exists()
+
+
+def model_file(model: str, name: str, *, download: bool = True) -> Path | None:
+    """None where there is no such file, or no way to get it. A cached file costs no request."""
+    try:
+        if not is_hub_name(model):
+            path = Path(model, name)
+            return path if path.is_file() else None
+    except OSError:  # such as a name too long for the file system
+        return None
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(model, name)
+        if cached is None and download:
+            cached = hf_hub_download(model, name)
+    except Exception:  # the hub's errors, and its HTTP library's, differ between releases
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def read_json(model: str, name: str, *, download: bool = True) -> dict[str, Any] | None:
+    path = model_file(model, name, download=download)
+    try:
+        content = json.loads(path.read_bytes()) if path else None  # bytes, so that a BOM is understood
+    except (OSError, ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def read_config(model: str, *, download: bool = True) -> dict[str, Any] | None:
+    return read_json(model, "config.json", download=download)
