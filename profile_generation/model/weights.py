@@ -1,0 +1,120 @@
+"""A model's weights, summed by how engines place them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from profile_generation.model.shape import Shape, Unknown
+from profile_generation.model.tensors import Tensor
+
+#: Tensor parallelism splits "split" and "experts", and "kv" as far as there are KV heads. Every GPU holds
+#: "copied" whole. Decoding never reads "other_modality". Only multi-token prediction loads "draft".
+Role = Literal["embedding", "head", "kv", "experts", "split", "copied", "other_modality", "draft"]
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_NOT_LOADED = re.compile(r"inv_freq$|\.(attn|attention)\.(masked_)?bias$|(cos|sin)_cached$")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_ROLES: list[tuple[Role, re.Pattern[str]]] = [
+    ("other_modality", re.compile(r"^(model\.)?(vision|visual|audio|multi_modal|mlp1\.)")),
+    ("embedding", re.compile(r"(^|\.)(embed_tokens|tok_embeddings|wte|embed_in)\.")),
+    ("head", re.compile(r"(^|\.)(lm_head|embed_out)\.|^(language_model\.)?output\.")),
+    ("experts", re.compile(r"\.experts\.")),
+    ("kv", re.compile(r"\.[kv]_proj\.")),
+    ("copied", re.compile(r"norm|(^|\.)(ln_\w+|wpe|router|gate|q_a_proj|kv_a_proj_with_mqa)\.")),
+]
+_QUANTIZABLE: tuple[Role, ...] = ("kv", "experts", "split")
+
+
+@dataclass(frozen=True)
+class Weights:
+    #: Parameters that an engine casts to its own type, and bytes that it keeps as they are stored.
+    floats: Mapping[Role, float]
+    packed_bytes: Mapping[Role, float]
+
+    def size_bytes(self, role: Role, element_bytes: int) -> float:
+        return self.floats.get(role, 0) * element_bytes + self.packed_bytes.get(role, 0)
+
+    def quantized(self, bytes_per_parameter: float) -> Weights:
+        """With the layers' matrices packed. Embeddings, the head and norms stay as they are."""
+        packed = {role: self.size_bytes(role, 0) for role in self.packed_bytes}
+        for role in _QUANTIZABLE:
+            packed[role] = packed.get(role, 0) + self.floats.get(role, 0) * bytes_per_parameter
+        return Weights({role: n for role, n in self.floats.items() if role not in _QUANTIZABLE}, packed)
+
+
+def from_tensors(tensors: Iterable[Tensor], shape: Shape | None) -> Weights:
+    floats: Counter[Role] = Counter()
+    packed: Counter[Role] = Counter()
+    for tensor in tensors:
+        role = _role(tensor.name, shape)
+        if _NOT_LOADED.search(tensor.name) or (role == "head" and shape and shape.tied):
+            continue
+        if tensor.dtype in _FLOATS:
+            floats[role] += tensor.elements
+        else:
+            packed[role] += tensor.stored_bytes
+    return Weights(floats, packed)
+
+
+def _role(name: str, shape: Shape | None) -> Role:
+    role: Role = next((role for role, pattern in _ROLES if pattern.search(name)), "split")
+    layer = _LAYER.search(name)
+    beyond = shape and layer and int(layer[1]) >= shape.layers and role != "other_modality"
+    return "draft" if beyond else role
+
+
+def from_shape(shape: Shape) -> Weights:
+    """Without biases and some norms, which are well under 1% of any model of a useful size."""
+    hidden, layers = shape.hidden, shape.layers
+    per_width = hidden * (3 if shape.gated else 2)
+    floats: Counter[Role] = Counter()
+    floats["embedding"] = shape.vocab * hidden
+    floats["head"] = 0 if shape.tied else shape.vocab * hidden
+    floats["copied"] = (2 * layers + 1 + shape.positions) * hidden
+    floats["split"] = layers * shape.heads * shape.value_dim * hidden  # the output projection
+    if latent := shape.latent:
+        floats["copied"] += layers * hidden * (latent.query_rank + latent.kv_rank + latent.rope_dim)
+        queries = (latent.query_rank or hidden) * shape.key_dim
+        keys_and_values = latent.kv_rank * (shape.key_dim - latent.rope_dim + shape.value_dim)
+        floats["split"] += layers * shape.heads * (queries + keys_and_values)
+    else:
+        floats["split"] += layers * hidden * shape.heads * shape.key_dim
+        floats["kv"] = layers * hidden * shape.kv_heads * (shape.key_dim + shape.value_dim)
+    dense_layers = layers
+    if experts := shape.experts:
+        dense_layers -= experts.layers
+        floats["experts"] = experts.layers * experts.count * experts.inner * per_width
+        floats["split"] += experts.layers * experts.shared_inner * per_width
+        floats["copied"] += experts.layers * experts.count * hidden  # the routers
+    floats["split"] += dense_layers * shape.inner * per_width
+    return Weights(floats, {})
+
+
+def bytes_per_parameter(quantization: Mapping[str, Any]) -> float:
+    """Of a quantized matrix, with the scales and zero points of its groups."""
+    method = str(quantization.get("quant_method", "")).lower()
+    try:
+        if method in ("fp8", "smooth_quant"):
+            return 1.0
+        if method in ("awq", "gptq"):
+            bits, group = float(quantization["bits"]), float(quantization.get("group_size") or 128)
+            return bits / 8 + ((2 + bits / 8) / group if group > 0 else 0)
+        if method == "compressed-tensors":
+            (scheme,) = (each["weights"] for each in quantization["config_groups"].values())
+            group = float(scheme.get("group_size") or 0)
+            return float(scheme["num_bits"]) / 8 + (2 / group if group > 0 else 0)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        pass
+    raise Unknown(f"the size of its '{method}' weights cannot be told from config.json alone")
+
+
+def estimate(shape: Shape, quantization: Mapping[str, Any]) -> Weights:
+    weights = from_shape(shape)
+    if quantization.get("quant_method") == "mxfp4":  # only the experts: 4 bits, and a byte for each 32
+        floats = dict(weights.floats)
+        return Weights(floats, {"experts": floats.pop("experts", 0) * (1 / 2 + 1 / 32)})
+    return weights.quantized(bytes_per_parameter(quantization)) if quantization else weights
