@@ -5,5 +5,30 @@ from __future__ import annotations
 from msgspec import Struct
 
 
+class Stalls(Struct, kw_only=True):
+    """Slow gaps between chunks. Times are summed over sessions; causes are inferred from overlap."""
+
+    count: int = 0
+    #: The median gap, of the median repeat. A slow gap loses the time by which it exceeds this.
+    typical_gap_ms: float = 0.0
+    lost_ms: float = 0.0
+    #: `lost_ms` ÷ the time from first to last token.
+    share_of_decode: float = 0.0
+    #: `lost_ms`, split. None: nothing was recorded that could show this cause.
+    lost_ms_by_cause: dict[str, float | None] = {}
+
+
+class Efficiency(Struct, kw_only=True):
+    """Memory traffic while decoding runs without a stall, from the model's size and the step rate."""
+
+    step_ms: float = 0.0
+    weights_bytes_per_step: float = 0.0
+    kv_bytes_per_step: float = 0.0
+    bandwidth_bytes_per_s: float = 0.0
+    #: Of the peak of the GPUs in use.
+    bandwidth_share: float = 0.0
+
+
 class Explanation(Struct, kw_only=True):
-    stall_ms: float | None = None
+    stalls: Stalls | None = None
+    efficiency: Efficiency | None = None

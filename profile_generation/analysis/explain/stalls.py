@@ -1,0 +1,120 @@
+"""Splits the time lost in slow gaps between causes, giving none what chance would give it.
+
+The control is the calm time: a suspect that is as often at work while tokens flow explains nothing.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from profile_generation.analysis.explain.gaps import Gaps
+from profile_generation.analysis.explain.suspects import Suspect, suspects
+from profile_generation.analysis.latency import NS_PER_MS
+from profile_generation.store.recording import Floats, Ints
+from profile_generation.store.samples import Samples
+from profile_generation.store.schema.explain import Stalls
+
+#: The keys of `Stalls.lost_ms_by_cause`, and how a sentence names each.
+CAUSES = {
+    "prefill": "another request's prefill",
+    "kv_cache": "a full KV cache or preemption",
+    "gpu_throttling": "GPU throttling",
+    "host": "the host (garbage collection or a CPU quota)",
+    "client_lag": "the profiler's own lag",
+    "unexplained": "no recorded cause",
+}
+#: A suspect is credited only if at most this share of random placements overlaps it as much.
+SIGNIFICANCE = 0.05
+_PLACEMENTS = 399
+_PROBES = 256
+
+
+@dataclass(frozen=True)
+class Attribution:
+    gaps: Gaps
+    #: For each cause that could be observed, what it takes of each slow gap.
+    lost_ns: dict[str, Floats]
+
+
+def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:
+    found = [(suspect, suspect.spans.share_of(gaps.calm)) for suspect in suspects(gaps, samples)]
+    lost_ns = {suspect.cause: np.zeros(len(gaps.chunk)) for suspect, _ in found}
+    left_ns = gaps.lost_ns.astype(np.float64)
+    if not np.isnan(gaps.recording.fact("preemptions")).all():
+        lost_ns["kv_cache"] = left_ns * _preempted(gaps)
+        left_ns -= lost_ns["kv_cache"]
+    # Where two overlap one stall, a timed pause comes first, and then whichever is rarer in calm time.
+    found.sort(key=lambda pair: 0 if pair[0].timed else 1 + pair[1])
+    credited = []
+    for suspect, chance in found:
+        taken_ns = np.minimum(left_ns, suspect.reach_ns)
+        if not suspect.timed:
+            # A stall prolongs whatever begins during it. Only what was there first can be its cause.
+            taken_ns *= suspect.spans.holds(gaps.begin_ns + gaps.typical_ns)
+        if taken_ns.any() and chance < 1 and _beats_chance(suspect, gaps, left_ns):
+            left_ns -= taken_ns
+            credited.append((suspect.cause, chance, taken_ns))
+    for cause, chance, taken_ns in reversed(credited):
+        # For the stalls of unknown cause that it missed, it hit this many by luck.
+        lucky = min(1.0, left_ns.sum() * chance / (1 - chance) / taken_ns.sum())
+        lost_ns[cause] += taken_ns * (1 - lucky)
+        left_ns += taken_ns * lucky
+    return Attribution(gaps, lost_ns | {"unexplained": left_ns})
+
+
+def _preempted(gaps: Gaps) -> Floats:
+    """1 for the N longest slow gaps of a request that the engine says it preempted N times."""
+    times = np.nan_to_num(gaps.recording.fact("preemptions"))[gaps.request]
+    theirs = np.flatnonzero(times)
+    theirs = theirs[np.lexsort((-gaps.lost_ns[theirs], gaps.request[theirs]))]
+    rank = np.arange(len(theirs)) - np.searchsorted(gaps.request[theirs], gaps.request[theirs])
+    chosen = np.zeros(len(gaps.chunk))
+    chosen[theirs] = rank < times[theirs]
+    return chosen
+
+
+def _beats_chance(suspect: Suspect, gaps: Gaps, left_ns: Floats) -> bool:
+    """A permutation test: move the stalls to random places in the calm time, and count hits again."""
+    calm = gaps.calm
+    if not calm.total_ns:
+        return False
+    probes_ns = _probes(gaps, left_ns, at_onset=not suspect.timed)
+    hits = np.count_nonzero(suspect.spans.holds(probes_ns))
+    # Stalls that one span could cover together are one observation, as are the sessions of one batch.
+    places_ns = calm.covered_until(probes_ns)
+    longest_ns = calm.overlap_ns(suspect.spans.begin_ns, suspect.spans.end_ns).max()
+    group = np.cumsum(np.diff(places_ns, prepend=places_ns[0]) > longest_ns)
+    shifts_ns = np.random.default_rng(0).integers(calm.total_ns, size=(_PLACEMENTS, group[-1] + 1))
+    moved_ns = calm.time_at((places_ns + shifts_ns[:, group]) % calm.total_ns)
+    as_good = np.count_nonzero(np.count_nonzero(suspect.spans.holds(moved_ns), axis=1) >= hits)
+    return bool((as_good + 1) / (_PLACEMENTS + 1) <= SIGNIFICANCE)
+
+
+def _probes(gaps: Gaps, left_ns: Floats, at_onset: bool) -> Ints:
+    """Moments that stand for equal parts of the time still to be explained."""
+    until_ns = np.cumsum(left_ns)
+    marks_ns = np.random.default_rng(0).uniform(0, until_ns[-1], _PROBES)
+    gap = np.searchsorted(until_ns, marks_ns)
+    if at_onset:
+        return np.sort(gaps.begin_ns[gap] + gaps.typical_ns)
+    depth = (until_ns[gap] - marks_ns) / left_ns[gap]
+    return np.sort(gaps.begin_ns[gap] + (depth * (gaps.end_ns - gaps.begin_ns)[gap]).astype(np.int64))
+
+
+def total(repeats: Sequence[Attribution]) -> Stalls:
+    lost_ns = sum(int(each.gaps.lost_ns.sum()) for each in repeats)
+    by_cause = {
+        cause: [float(each.lost_ns[cause].sum()) / NS_PER_MS for each in repeats if cause in each.lost_ns]
+        for cause in CAUSES
+    }
+    return Stalls(
+        count=sum(len(each.gaps.chunk) for each in repeats),
+        typical_gap_ms=statistics.median(each.gaps.typical_ns for each in repeats) / NS_PER_MS,
+        lost_ms=lost_ns / NS_PER_MS,
+        share_of_decode=lost_ns / max(sum(each.gaps.decode_ns for each in repeats), 1),
+        lost_ms_by_cause={cause: sum(parts) if parts else None for cause, parts in by_cause.items()},
+    )

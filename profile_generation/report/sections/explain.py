@@ -1,0 +1,76 @@
+"""Stalls by cause, and memory bandwidth."""
+
+from __future__ import annotations
+
+from profile_generation.analysis.explain.gaps import SLOW_FACTOR
+from profile_generation.analysis.explain.stalls import CAUSES
+from profile_generation.report.table import ABSENT, Column, Table, figure, label, size
+from profile_generation.store.schema.explain import Efficiency, Stalls
+from profile_generation.store.schema.run import Point, Run
+
+CAUSE_NAMES = dict(
+    zip(CAUSES, ("prefill", "KV cache", "GPU throttling", "host", "own lag", "unexplained"), strict=True)
+)
+#: Below this share of the decode time, stalls are not worth a line in the terminal.
+NOTABLE_SHARE = 0.05
+INFERRED = "Causes are inferred from overlap in time; overlap that chance would give is left unexplained."
+
+
+def stalls_of(point: Point) -> Stalls | None:
+    return point.explanation.stalls if point.explanation else None
+
+
+def efficiency_of(point: Point) -> Efficiency | None:
+    return point.explanation.efficiency if point.explanation else None
+
+
+COLUMNS = [
+    Column("stall_share", lambda point: getattr(stalls_of(point), "share_of_decode", None), 4),
+    Column("bandwidth_share", lambda point: getattr(efficiency_of(point), "bandwidth_share", None), 4),
+]
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
+
+
+def tables(run: Run) -> list[Table]:
+    return [table for table in (_stalls(run), _efficiency(run)) if table.rows]
+
+
+def _stalls(run: Run) -> Table:
+    stalled = [(point, stalls) for point in run.points if (stalls := stalls_of(point)) and stalls.count]
+    rows = [
+        [label(point), f"{stalls.count:,}", figure(stalls.lost_ms), percent(stalls.share_of_decode)]
+        + [
+            ABSENT if lost_ms is None else percent(lost_ms / stalls.lost_ms)
+            for lost_ms in map(stalls.lost_ms_by_cause.get, CAUSES)
+        ]
+        for point, stalls in stalled
+    ]
+    headers = ["point", "stalls", "lost\n(ms)", "of decode\ntime"]
+    headers += [name.replace(" ", "\n") for name in CAUSE_NAMES.values()]
+    notes = [
+        f"A stall is a gap between chunks of over {SLOW_FACTOR}× the median; lost time is summed over sessions.",
+        f"{INFERRED} {ABSENT}: not observed here.",
+    ]
+    minor = all(stalls.share_of_decode < NOTABLE_SHARE for _, stalls in stalled)
+    return Table("Stalls", headers, rows, notes, detail=minor)
+
+
+def _efficiency(run: Run) -> Table:
+    rows = [
+        [
+            label(point),
+            figure(found.step_ms),
+            size(found.weights_bytes_per_step),
+            size(found.kv_bytes_per_step),
+            figure(found.bandwidth_bytes_per_s / 1e9),
+            percent(found.bandwidth_share),
+        ]
+        for point in run.points
+        if (found := efficiency_of(point))
+    ]
+    headers = ["point", "step\n(ms)", "weights\na step", "KV\na step", "bandwidth\n(GB/s)", "of peak"]
+    note = "Estimated from the model's size and the step rate. For a mixture of experts it is a lower bound."
+    return Table("Memory bandwidth while decoding", headers, rows, [note], detail=True)
