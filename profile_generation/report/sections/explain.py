@@ -51,7 +51,7 @@ def _stalls(run: Run) -> Table:
     headers = ["point", "stalls", "lost\n(ms)", "of decode\ntime"]
     headers += [name.replace(" ", "\n") for name in CAUSE_NAMES.values()]
     notes = [
-        f"A stall is a gap between chunks of over {SLOW_FACTOR}× the median; lost time is summed over sessions.",
+        f"A stall is a gap between chunks of over {SLOW_FACTOR}× the median. Lost time sums all sessions.",
         f"{INFERRED} {ABSENT}: not observed here.",
     ]
     minor = all(stalls.share_of_decode < NOTABLE_SHARE for _, stalls in stalled)
