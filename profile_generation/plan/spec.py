@@ -5,8 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from profile_generation.plan.material import Material
 from profile_generation.settings.settings import Settings
 from profile_generation.worker.plan import Plan
+
+
+@dataclass(frozen=True)
+class Share:
+    """Prompts are numbered through the run, and no number is used twice."""
+
+    first_serial: int = 0
+    serials_per_repeat: int = 0
+    serials_per_resume: int = 0
+    #: Data set rows. They move on only where an engine outlives a point, and could have them cached.
+    first_row: int = 0
+    rows_per_repeat: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +40,13 @@ class PointSpec:
     longest_request_tokens: int
     #: Pairs of code and message, known before anything loads.
     warnings: tuple[tuple[str, str], ...] = ()
+    #: Measured conversations. Unless `--turns` chains them or `rounds` groups them, each is one request.
+    conversations: int = 1
+    #: In the plain grid each session is one conversation of this many unrelated requests.
+    rounds: int = 1
+    material: Material = field(default_factory=Material, repr=False, compare=False)
+    #: Where this point's prompts lie among those of the run.
+    share: Share = Share()
 
 
 @dataclass(frozen=True)

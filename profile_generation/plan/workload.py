@@ -1,0 +1,171 @@
+"""The plans that measure one point on an engine that has loaded."""
+
+from __future__ import annotations
+
+import math
+from array import array
+
+import numpy as np
+
+from profile_generation.errors import UsageError
+from profile_generation.model.tokenizer import Tokenizer
+from profile_generation.plan.arrivals import arrival_times_s
+from profile_generation.plan.files import tokenizer_of
+from profile_generation.plan.material import Ids
+from profile_generation.plan.prompts import Prompts, usable_ids, word_ids
+from profile_generation.plan.shapes import Shape, rows_of, shapes_of
+from profile_generation.plan.spec import Phases, PointSpec
+from profile_generation.settings.grid import MAX_SESSIONS
+from profile_generation.worker.plan import Conversation, Plan, Turn
+from profile_generation.worker.protocol import Ready
+
+_FEWEST_WORDS = 16
+
+
+def staggers_itself(spec: PointSpec) -> bool:
+    return spec.settings.stagger == "auto" and spec.rate is None and not spec.material.trace
+
+
+def warmup_size(spec: PointSpec) -> tuple[int, int]:
+    """Sessions and rounds. An open loop warms up with a second's worth of arrivals."""
+    sessions = min(spec.most_sessions, math.ceil(spec.rate)) if spec.rate else spec.most_sessions
+    return 1 if spec.material.trace else sessions, max(spec.settings.warmup_round, staggers_itself(spec))
+
+
+def phases(spec: PointSpec, repeat: int, ready: Ready, resumes: int) -> Phases:
+    s, share = spec.settings, spec.share
+    first_serial = share.first_serial + repeat * share.serials_per_repeat + resumes * share.serials_per_resume
+    _check_vocabulary(spec, ready)
+    vocabulary, tokenizer = _vocabulary(spec, ready)
+    prompts = Prompts(vocabulary, spec.material.corpus, s.seed or 0, first_serial)
+    prefixes = prompts.take([s.shared_prefix] * s.num_prefixes) if s.shared_prefix else []
+    shapes = shapes_of(spec, repeat)
+
+    if spec.material.trace:
+        conversations = _replayed(spec, prompts)
+    elif spec.material.rows:
+        conversations = _from_rows(spec, repeat, prefixes)
+    else:
+        conversations = _made_up(spec, shapes, prompts, prefixes)
+    # Variants meet the same arrivals and cancellations; a search's probes each get their own.
+    random = np.random.default_rng(
+        [s.seed or 0, repeat, share.first_serial if s.command == "capacity" else 0]
+    )
+    if spec.rate is not None:
+        for each, start_s in zip(conversations, arrival_times_s(s, spec.rate, len(conversations), random)):
+            each.start_s = start_s
+    measured = _plan(spec, conversations, spec.concurrency or min(len(conversations), MAX_SESSIONS))
+    if not measured.open_loop:
+        measured.duration_s = s.duration
+        measured.stagger_s = 0.0 if isinstance(s.stagger, str) else s.stagger
+    if s.cancel_rate:
+        for turn in measured.turns:
+            if random.random() < s.cancel_rate and turn.max_new_tokens > 1:
+                turn.cancel_after_tokens = int(random.integers(1, turn.max_new_tokens))
+
+    warmup = _warmup(spec, shapes, prompts, prefixes)
+    if tokenizer:
+        for plan in (*warmup, measured):
+            for turn in plan.turns:
+                turn.text = tokenizer.decode(list(turn.prompt_ids))
+    return Phases(warmup, measured, staggers_itself(spec))
+
+
+def _plan(spec: PointSpec, conversations: list[Conversation], concurrency: int) -> Plan:
+    s = spec.settings
+    detokenize = (s.lengths_from_file or s.random_lengths) and not s.skip_detokenize
+    return Plan(conversations, concurrency, stream=not s.no_stream_output, detokenize=detokenize)
+
+
+def _check_vocabulary(spec: PointSpec, ready: Ready) -> None:
+    corpus = spec.material.corpus
+    highest = max((max(turn.ids) for row in spec.material.rows for turn in row), default=0)
+    highest = max(highest, int(corpus.ids.max()) if corpus else 0)
+    if ready.vocab_size and highest >= ready.vocab_size and not ready.simulated:
+        raise UsageError(
+            f"the tokenizer gives id {highest}, and the engine has only {ready.vocab_size} ids. "
+            "Name the model's own tokenizer with --tokenizer."
+        )
+
+
+def _vocabulary(spec: PointSpec, ready: Ready) -> tuple[Ids, Tokenizer | None]:
+    """The ids for made-up prompts; with a tokenizer, if they are to be tokenized inside the request."""
+    s, ids = spec.settings, usable_ids(ready)
+    if not s.random_lengths or s.skip_tokenize or s.uses_server or not ready.tokenizes:
+        return ids, None
+    try:
+        tokenizer = tokenizer_of(s)
+    except UsageError:
+        if s.tokenizer:
+            raise
+        return ids, None  # random data needs no file; `traffic.tokenized_in_request` records it
+    words = np.intersect1d(word_ids(tokenizer), ids)
+    if len(words) >= _FEWEST_WORDS:
+        return words, tokenizer
+    return ids, tokenizer if spec.material.corpus else None
+
+
+def _chain(spec: PointSpec, turns: list[Turn]) -> Conversation:
+    if spec.settings.turns > 1:
+        for turn in turns[1:]:
+            turn.continues, turn.think_s = True, spec.settings.think_time
+    return Conversation(turns)
+
+
+def _made_up(
+    spec: PointSpec, shapes: list[Shape], prompts: Prompts, prefixes: list[array[int]]
+) -> list[Conversation]:
+    def opens(turn: int) -> bool:
+        return bool(prefixes) and (turn == 0 or spec.settings.turns == 1)
+
+    shared = spec.settings.shared_prefix
+    own = iter(
+        prompts.take([size - shared * opens(at) for shape in shapes for at, (size, _) in enumerate(shape)])
+    )
+    conversations = []
+    for index, shape in enumerate(shapes):
+        turns = []
+        for at, (_, output_tokens) in enumerate(shape):
+            ids = prefixes[(at * len(shapes) + index) % len(prefixes)] + next(own) if opens(at) else next(own)
+            turns.append(Turn(ids, output_tokens))
+        conversations.append(_chain(spec, turns))
+    return conversations
+
+
+def _from_rows(spec: PointSpec, repeat: int, prefixes: list[array[int]]) -> list[Conversation]:
+    as_text = not (spec.settings.skip_tokenize or prefixes)
+    conversations = []
+    for index, row in enumerate(rows_of(spec, repeat)):
+        turns = [Turn(turn.ids, turn.output_tokens, turn.text if as_text else None) for turn in row]
+        if prefixes:
+            turns[0].prompt_ids = prefixes[index % len(prefixes)] + row[0].ids
+        conversations.append(_chain(spec, turns))
+    return conversations
+
+
+def _replayed(spec: PointSpec, prompts: Prompts) -> list[Conversation]:
+    trace, size = spec.material.trace, spec.material.block_tokens
+    names = dict.fromkeys(name for request in trace for name in request.blocks)
+    blocks = dict(zip(names, prompts.take([size] * len(names))))
+    tails = prompts.take([max(request.prompt_tokens - size * len(request.blocks), 0) for request in trace])
+    conversations = []
+    for request, tail in zip(trace, tails):
+        ids = array("i", b"".join(blocks[name] for name in request.blocks)) + tail
+        conversations.append(
+            Conversation([Turn(ids[: request.prompt_tokens], request.output_tokens)], request.start_s)
+        )
+    return conversations
+
+
+def _warmup(spec: PointSpec, shapes: list[Shape], prompts: Prompts, prefixes: list[array[int]]) -> list[Plan]:
+    """Made-up prompts of the point's lengths, so that no measured prompt is in a cache."""
+    sessions, rounds = warmup_size(spec)
+    plans = []
+    if prefixes:
+        primers = _made_up(spec, [[(shapes[0][0][0], 1)]] * len(prefixes), prompts, prefixes)
+        plans.append(_plan(spec, primers, sessions))
+    if rounds:
+        openings = [shapes[index % len(shapes)][:1] for index in range(sessions * rounds)]
+        turns = [each.turns[0] for each in _made_up(spec, openings, prompts, prefixes)]
+        plans.append(_plan(spec, [Conversation(turns[slot::sessions]) for slot in range(sessions)], sessions))
+    return plans

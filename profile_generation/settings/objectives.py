@@ -1,0 +1,55 @@
+"""Objectives as users write them, such as `ttft.p99<=500ms`."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+#: One sample for each token or chunk; the other metrics have one for each request.
+PER_TOKEN = ("itl", "chunk_gap")
+_FORM = re.compile(
+    r"(ttft|itl|tpot|e2e|chunk_gap)(?:_ms)?\s*\.\s*(mean|max|p\d\d?(?:\.\d{1,3})?)\s*(?:<=|≤)\s*"
+    r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*(ms|s)",
+    re.ASCII,
+)
+_EXPECTED = (
+    "objectives such as 'ttft.p99<=500ms' or 'e2e.mean<=2s', in quotes: one of ttft, itl, tpot, e2e and "
+    "chunk_gap, then mean, max or a percentile, then <= and a time above zero in ms or s"
+)
+
+
+@dataclass(frozen=True)
+class Limit:
+    metric: str
+    statistic: str
+    limit_ms: float
+
+    def __str__(self) -> str:
+        return f"{self.metric}.{self.statistic}<={Decimal(repr(self.limit_ms)).normalize():f}ms"
+
+    @property
+    def percentile(self) -> float | None:
+        """None for the mean."""
+        return (
+            None
+            if self.statistic == "mean"
+            else 100.0
+            if self.statistic == "max"
+            else float(self.statistic[1:])
+        )
+
+    @property
+    def samples_needed(self) -> int:
+        """The fewest samples that put one beyond the percentile: 100 for p99."""
+        if self.percentile is None or self.percentile == 100:
+            return 1
+        return math.ceil(round(100 / (100 - self.percentile), 6))
+
+
+def parse_limit(raw: object) -> Limit:
+    found = _FORM.fullmatch(str(raw).strip().lower().replace("chunk-gap", "chunk_gap"))
+    if not found or not float(found[3]):
+        raise ValueError(_EXPECTED)
+    return Limit(found[1], found[2], float(Decimal(found[3]) * (1000 if found[4] == "s" else 1)))
