@@ -1,9 +1,23 @@
-"""What the HTTP client knows of its own part in the figures."""
+"""What the HTTP client knows of its own part in the figures. docs/servers.md defines each."""
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from profile_generation.store.schema.latency import Distribution
 
 
 class Client(Struct, kw_only=True):
+    #: "kernel" if the kernel stamped at least 99% of the reads, else "process".
     clock: str | None = None
+    clock_steps: int = 0
+    #: From a chunk's stamp to our reading it: for each request, its worst.
+    lag_ms: Distribution = field(default_factory=Distribution)
+    #: From when a request could have gone out to when it did.
+    send_delay_ms: Distribution = field(default_factory=Distribution)
+    #: For each connection used: TCP, a proxy's tunnel and TLS.
+    connect_ms: Distribution = field(default_factory=Distribution)
+    #: Stream events that held a token, and those of them that shared a stamp with the one before.
+    events: int = 0
+    merged_events: int = 0
+    resent_requests: int = 0

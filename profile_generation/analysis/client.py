@@ -1,0 +1,157 @@
+"""The HTTP client's own part in the figures, and where a server's token counts came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.latency import NS_PER_MS, distribution, request_e2e_ms, request_ttft_ms
+from profile_generation.store.recording import Floats, Recording
+from profile_generation.store.schema.client import Client
+from profile_generation.store.schema.run import Notice, Point
+
+#: One part in a hundred is where a p99 begins to move.
+_TELLING_SHARE = 0.01
+#: A delay distorts a figure when it exceeds both.
+_DISTORTING_SHARE, _DISTORTING_MS = 0.05, 2.0
+
+
+class _Requests:
+    """The requests that succeeded, of all repeats."""
+
+    def __init__(self, recordings: list[Recording]) -> None:
+        self.recordings = recordings
+
+    def each(self, values: Callable[[Recording], Floats]) -> Floats:
+        return np.concatenate([values(recording)[recording.ok] for recording in self.recordings])
+
+    def fact(self, name: str) -> Floats:
+        return self.each(lambda recording: recording.fact(name))
+
+    def total(self, name: str) -> int:
+        return int(np.nansum(self.fact(name)))
+
+
+def annotate(point: Point, evidence: Evidence) -> None:
+    recordings = [recording for recording in evidence.recordings if "send_delay_ms" in recording.facts]
+    if not recordings:
+        return
+    ok = _Requests(recordings)
+
+    def of_all(name: str) -> Floats:
+        return np.concatenate([recording.fact(name) for recording in recordings])
+
+    stamped = ok.total("unstamped_reads") <= _TELLING_SHARE * ok.total("reads")
+    client = point.client = Client(
+        clock=None if not ok.total("reads") else "kernel" if stamped else "process",
+        clock_steps=sum(len(r.series["clock_step_ms"][0]) for r in recordings if "clock_step_ms" in r.series),
+        lag_ms=distribution(ok.fact("client_lag_ms")),
+        send_delay_ms=distribution(of_all("send_delay_ms")),
+        connect_ms=distribution(of_all("connect_ms")),
+        events=ok.total("events"),
+        merged_events=ok.total("merged_events"),
+        resent_requests=int(np.nansum(of_all("resent"))),
+    )
+    if client.clock == "process":
+        point.sources["client.lag_ms"] = (
+            "estimated: no kernel stamps, so the time since the client last looked"
+        )
+    if any(recording.ok.any() for recording in recordings):
+        _name_sources(point, ok)
+        point.warnings += _count_warnings(ok)
+        if distortions := list(_distortions(client, ok)):
+            more = 2 * evidence.settings.client_processes
+            remedy = f"Give the client idle cores and try --client-processes {more}, or lower the load."
+            message = f"The client did not keep up: {'; '.join(distortions)}. {remedy}"
+            point.warnings.append(Notice("client_bound", message))
+    if client.clock_steps:
+        message = (
+            "The wall clock, on which the kernel stamps packets, was stepped during this point. Chunks that "
+            "were waiting to be read may be off by up to the client's lag. Measure again to be sure."
+        )
+        point.warnings.append(Notice("clock_step", message))
+    if client.resent_requests:
+        message = (
+            f"{client.resent_requests:,} requests were sent again, once each, because a reused connection "
+            "closed before any reply. If there are many, raise the server's keep-alive time."
+        )
+        point.warnings.append(Notice("resent", message))
+
+
+def _name_sources(point: Point, ok: _Requests) -> None:
+    requests = len(ok.fact("reads"))
+    for figure, fact, otherwise in (
+        ("metrics.input_tokens", "prompt_from_usage", "the length that was sent"),
+        ("metrics.output_tokens", "output_from_usage", "counted from the stream"),
+    ):
+        missing = requests - ok.total(fact)
+        reason = f"the server gave no usage for {missing:,} of {requests:,} requests"
+        point.sources[figure] = f"estimated: {otherwise}; {reason}" if missing else "engine"
+
+
+def _count_warnings(ok: _Requests) -> Iterator[Notice]:
+    requests = len(ok.fact("reads"))
+    if uncounted := requests - ok.total("output_from_usage"):
+        yield Notice(
+            "no_usage",
+            f"The server gave no token counts for {uncounted:,} of {requests:,} requests, so their lengths, "
+            "and the throughput, are estimates. --tokenizer makes them closer.",
+        )
+    target = ok.fact("target_prompt_tokens")
+    counted = ok.each(lambda recording: recording.request_prompt_tokens.astype(np.float64))
+    # A server may put its start token in front of the ids that it is sent.
+    if (off := np.abs(counted - target) > 1).any():
+        yield Notice(
+            "prompt_length",
+            f"The server counted {counted[off].mean():,.1f} prompt tokens on average where "
+            f"{target[off].mean():,.1f} were asked for, in {off.sum():,} of {requests:,} requests. The figures "
+            "use its count. Name the model's own tokenizer with --tokenizer; a prompt cannot be shorter "
+            "than the chat template.",
+        )
+    if hidden := ok.total("hidden_tokens"):
+        yield Notice(
+            "hidden_reasoning",
+            f"The server counted {hidden:,} reasoning tokens that it never streamed. First-token time includes "
+            "making them and decode speed is unreliable. Turn reasoning off, or have it streamed, "
+            "through --extra-body.",
+        )
+
+
+def _distortions(client: Client, ok: _Requests) -> Iterator[str]:
+    lag_ms, events = ok.fact("client_lag_ms"), ok.fact("events")
+    span_ms = ok.each(_span_ms)
+    gap_ms = np.divide(span_ms, events - 1, out=np.full(len(events), np.nan), where=events > 1)
+    # A server that sends several events at once is not our doing; reading later than its next event is.
+    behind = lag_ms > np.maximum(gap_ms / 2, _DISTORTING_MS / 2)
+    if (merged := np.nansum(ok.fact("merged_events")[behind])) > _TELLING_SHARE * client.events:
+        yield (
+            f"{merged / client.events:.1%} of the chunks were read together with the one before "
+            f"(lag up to {np.nanmax(lag_ms):.1f} ms), which blurs the token gaps"
+        )
+    if client.clock == "process" and (share := _share_distorted(lag_ms, gap_ms)) > _TELLING_SHARE:
+        yield f"without kernel stamps, up to {np.nanmax(lag_ms):.1f} ms of lag is in {share:.0%} of the requests"
+    delay_ms, e2e_ms = ok.fact("send_delay_ms"), ok.each(request_e2e_ms)
+    # Under a schedule the delay is inside the latency; in a closed loop it is load that was not offered.
+    scheduled = ok.each(lambda r: (r.request_start_ns < r.request_sent_ns).astype(np.float64)) == 1
+    first_ms = np.fmin(ok.each(request_ttft_ms), e2e_ms)
+    if (share := _share_distorted(np.where(scheduled, delay_ms, 0), first_ms)) > _TELLING_SHARE:
+        yield (
+            f"{share:.1%} of the requests went out late (by up to {np.nanmax(delay_ms[scheduled]):.1f} ms), "
+            "which their latency includes"
+        )
+    idle_ms = np.where(scheduled, 0, np.nan_to_num(delay_ms))
+    if idle_ms.mean() > max(_DISTORTING_MS, _DISTORTING_SHARE * e2e_ms.mean()):
+        yield f"sessions waited for it {idle_ms.sum() / (idle_ms + e2e_ms).sum():.0%} of the time"
+
+
+def _share_distorted(error_ms: Floats, figure_ms: Floats) -> float:
+    return float(np.mean(error_ms > np.maximum(_DISTORTING_SHARE * figure_ms, _DISTORTING_MS)))
+
+
+def _span_ms(recording: Recording) -> Floats:
+    span_ms, ok = np.full(len(recording.ok), np.nan), recording.ok
+    times_ns = recording.chunk_ns
+    span_ms[ok] = (times_ns[recording.last_chunk[ok]] - times_ns[recording.first_chunk[ok]]) / NS_PER_MS
+    return span_ms

@@ -1,0 +1,47 @@
+"""The HTTP client's own part in the figures."""
+
+from __future__ import annotations
+
+from profile_generation.report.table import ABSENT, Column, Table, figure, label
+from profile_generation.store.schema.client import Client
+from profile_generation.store.schema.run import Point, Run
+
+COLUMNS = [
+    Column("connect_ms_p50", lambda point: point.client.connect_ms.p50 if point.client else None),
+    Column("client_lag_ms_p99", lambda point: point.client.lag_ms.p99 if point.client else None),
+]
+_HEADERS = [
+    "point",
+    "clock",
+    "connections",
+    "connect ms\np50",
+    "lag ms\np99",
+    "send delay ms\np99",
+    "merged\nchunks",
+    "resent",
+    "token\ncounts",
+]
+_NOTES = [
+    "Connecting is outside first-token time. Lag is from a chunk's arrival to its being read; with the "
+    "kernel's clock it enters no figure unless two chunks wait together (merged)."
+]
+
+
+def tables(run: Run) -> list[Table]:
+    rows = [_row(point, point.client) for point in run.points if point.client]
+    return [Table("HTTP client", _HEADERS, rows, _NOTES)] if rows else []
+
+
+def _row(point: Point, client: Client) -> list[str]:
+    counts = point.sources.get("metrics.output_tokens", ABSENT).partition(":")[0]
+    return [
+        label(point),
+        client.clock or ABSENT,
+        f"{client.connect_ms.count:,}",
+        figure(client.connect_ms.p50),
+        figure(client.lag_ms.p99),
+        figure(client.send_delay_ms.p99),
+        f"{client.merged_events / client.events:.1%}" if client.events else ABSENT,
+        f"{client.resent_requests:,}",
+        "server's" if counts == "engine" else counts,
+    ]

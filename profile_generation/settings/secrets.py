@@ -1,0 +1,148 @@
+"""Which settings hold secrets, and those settings without them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from profile_generation.settings.values import key_name
+from profile_generation.worker.engines.openai.scrubbing import REDACTED, without
+
+if TYPE_CHECKING:
+    from profile_generation.settings.settings import Settings
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+#: The settings that may hold a secret.
+SENSITIVE = (
+    "header",
+    "url",
+    "proxy",
+    "ray",
+    "extra_body",
+    "engine_option",
+    "server_cmd",
+    "worker_prefix",
+    "vary",
+    "variants",
+)
+_SECRET_NAME = re.compile(
+    r"(^|_)(api_?keys?|key|token|secret|pass(word|wd|phrase)|auth(orization)?|credentials?|cookie|bearer)$"
+    r"|(^|_)secret_"
+)
+#: `eos_token` and `kv_bytes_per_token` speak of the model's tokens.
+_MODEL_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|sep|mask|stop|start|end|first|per|special|image)_token$")
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://\S+", re.IGNORECASE)
+_JSON_MEMBER = re.compile(r'("([\w-]+)"\s*:\s*")([^"]+)')
+
+
+def redact(name: str, value: Any) -> Any:
+    """A setting's value as it may be saved: of the same shape, so that it still parses."""
+    return _Redactor().setting(name, value)
+
+
+def scrub(text: str, settings: Settings) -> str:
+    return without(text, secrets_of(settings))
+
+
+def secrets_of(settings: Settings) -> tuple[str, ...]:
+    redactor = _Redactor()
+    for name in SENSITIVE:
+        redactor.setting(name, getattr(settings, name))
+    # An engine or server inherits the environment, and may print its part of it.
+    inherited = [value for name, value in os.environ.items() if _is_secret_name(name) and len(value) >= 8]
+    found = {*redactor.found, *inherited, os.environ.get(KEY_VARIABLE, "")}
+    return tuple({secret.strip() for secret in found} - {"", REDACTED})
+
+
+def _is_secret_name(name: object) -> bool:
+    words = key_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\.", "_", str(name)))
+    return bool(_SECRET_NAME.search(words)) and not _MODEL_TOKEN.search(words)
+
+
+class _Redactor:
+    """Remembers what it took out."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def setting(self, name: str, value: Any) -> Any:
+        if value is None or name not in SENSITIVE:
+            return value
+        if name == "header":
+            return self._headers(value)
+        if isinstance(value, list | tuple):
+            return type(value)(self.setting(name, item) for item in value)
+        if isinstance(value, Mapping):
+            if name == "variants":
+                return {label: self.setting("vary", changes) for label, changes in value.items()}
+            return {key: self._member(key, item, name == "vary") for key, item in value.items()}
+        if not isinstance(value, str):
+            return value
+        if name in ("url", "proxy", "ray"):
+            return self._url(value)
+        return self._command(value) if name in ("server_cmd", "worker_prefix") else self._word(value)
+
+    def _member(self, key: object, value: Any, is_setting: bool) -> Any:
+        if _is_secret_name(key):
+            return self._hide(value)
+        known = is_setting and key_name(key) in SENSITIVE
+        return self.setting(key_name(key) if known else "extra_body", value)
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._hide, value))
+        if value is None or isinstance(value, bool) or not str(value).strip():
+            return value
+        # A server that complains of `Bearer KEY` may quote only the key.
+        self.found += [str(value), str(value).split()[-1]]
+        return REDACTED
+
+    def _headers(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return self._hide(value)
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._headers, value))
+        name, colon, content = str(value).partition(":")
+        return f"{name}: {self._hide(content.strip())}" if colon else self._hide(value)
+
+    def _url(self, url: str) -> str:
+        def hidden(match: re.Match[str]) -> str:
+            self.found += [unquote(match[2]), unquote(match[2].partition(":")[2]), match[2].partition(":")[2]]
+            return f"{match[1]}{self._hide(match[2])}"
+
+        address, mark, query = url.partition("?")
+        address = re.sub(r"^((?:[^/]*://)?)([^/]+)(?=@)", hidden, address)
+        return address + mark + re.sub(r"((?:^|&)(?:[^&=]*=)?)([^&]*)", hidden, query) if query else address
+
+    def _word(self, word: str) -> str:
+        """`NAME=VALUE`, or any text with URLs or JSON in it."""
+        name, equals, value = word.partition("=")
+        if equals and re.fullmatch(r"[\w.-]+", name):
+            return f"{name}={self._hide(value) if _is_secret_name(name) else self._word(value)}"
+        word = _JSON_MEMBER.sub(lambda m: m[1] + self._hide(m[3]) if _is_secret_name(m[2]) else m[0], word)
+        return _URL.sub(lambda match: self._url(match[0]), word)
+
+    def _command(self, command: str) -> str:
+        try:
+            words = shlex.split(command)
+        except ValueError:
+            words = command.split()
+        kept: list[str] = []
+        after_secret_flag = False
+        for word in words:
+            if word.startswith("--") or re.fullmatch(r"-[a-z]{1,3}", word):
+                after_secret_flag = "=" not in word and _is_secret_name(word)
+                kept.append(self._word(word))
+            elif after_secret_flag:
+                kept.append(self._hide(word))
+            elif " " in word.strip() and "--" in word:  # a command within the command, as after `sh -c`
+                kept.append(self._command(word))
+            else:
+                kept.append(self._word(word))
+        return command if kept == words else shlex.join(kept)

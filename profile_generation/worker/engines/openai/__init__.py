@@ -1,0 +1,1 @@
+"""The HTTP client for OpenAI-compatible servers. It always runs in our own environment."""
