@@ -2,9 +2,48 @@
 
 from __future__ import annotations
 
+import math
+import statistics
+from collections.abc import Sequence
+
+from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.named import METRICS, PER_GPU
 from profile_generation.store.schema.latency import Distribution
+from profile_generation.store.schema.repeats import Interval
+from profile_generation.store.schema.run import Point
+
+#: The keys of `Point.intervals`.
+WITH_INTERVAL = (
+    "output_tok_per_s",
+    "total_tok_per_s",
+    *(f"{name}.{statistic}" for name in ("ttft", "itl", "tpot", "e2e") for statistic in ("p50", "p99")),
+    PER_GPU,
+)
 
 
 def too_few(distribution: Distribution, percent: float) -> bool:
     """Not one whole sample lies beyond this percentile: p99 takes 100 samples, p95 20 and the median 2."""
     return 0 < distribution.count * (100 - percent) < 100
+
+
+def t_95(degrees_of_freedom: float) -> float:
+    """Standard errors in half a 95% interval."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees_of_freedom, 0.975))
+
+
+def interval(values: Sequence[float]) -> Interval | None:
+    if len(values) < 2:
+        return None
+    mean, stdev = statistics.fmean(values), statistics.stdev(values)
+    half = t_95(len(values) - 1) * stdev / math.sqrt(len(values))
+    return Interval(repeats=len(values), mean=mean, stdev=stdev, low=mean - half, high=mean + half)
+
+
+def annotate(point: Point, evidence: Evidence) -> None:
+    ok = [each.repeat for each in evidence.measured if each.repeat.status == "ok"]
+    point.intervals = {}
+    for name in WITH_INTERVAL:
+        if found := interval([value for value in map(METRICS[name].read, ok) if value is not None]):
+            point.intervals[name] = found

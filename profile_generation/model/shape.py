@@ -6,39 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_GATED = frozenset(
-    [
-        "baichuan",
-        "cohere",
-        "deepseek",
-        "deepseek_v2",
-        "deepseek_v3",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "glm",
-        "glm4",
-        "glm4_moe",
-        "gpt_oss",
-        "granite",
-        "internlm",
-        "internlm2",
-        "internlm3",
-        "kimi_k2",
-        "llama",
-        "ministral",
-        "mistral",
-        "mixtral",
-        "olmo2",
-        "olmoe",
-        "phi3",
-        "qwen2",
-        "qwen2_moe",
-        "qwen3",
-        "qwen3_moe",
-        "smollm3",
-    ]
-)
+_GATED = frozenset({
+    "baichuan", "cohere", "deepseek", "deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3_text", "glm",
+    "glm4", "glm4_moe", "gpt_oss", "granite", "internlm", "internlm2", "internlm3", "kimi_k2", "llama",
+    "ministral", "mistral", "mixtral", "olmo2", "olmoe", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe",
+    "smollm3",
+})  # fmt: skip
 _UNGATED = frozenset({"gpt2", "gpt_neox", "phi", "starcoder2"})
 #: A config leaves out what equals its class's default, and these defaults differ from the usual ones.
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -11,6 +11,7 @@ from profile_generation.store.schema.engine import EngineFacts, EngineInfo
 from profile_generation.store.schema.explain import Explanation
 from profile_generation.store.schema.latency import Metrics
 from profile_generation.store.schema.memory import Energy, Memory
+from profile_generation.store.schema.repeats import Interval
 from profile_generation.store.schema.trace import Trace
 from profile_generation.store.schema.traffic import Capacity, Slo, Traffic
 
@@ -97,6 +98,8 @@ class Point(Struct, kw_only=True):
     traffic: Traffic | None = None
     slo: Slo | None = None
     explanation: Explanation | None = None
+    #: By names such as "ttft.p50". Empty with fewer than two repeats that are ok.
+    intervals: dict[str, Interval] = {}
     #: By dotted name: "measured", "engine", "estimated: how" or "absent: why".
     sources: dict[str, str] = {}
     repeats: list[Repeat] = []
