@@ -51,7 +51,7 @@ def summarize(folder: Path) -> tuple[list[Trace], list[Notice]]:
             with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
                 events = msgspec.json.decode(file.read(), type=_ChromeTrace, strict=False).events
         except (OSError, EOFError, ValueError, zlib.error, msgspec.DecodeError) as error:
-            message = f"{path} is no complete trace ({error}). Check the free disk space and the trace worker's log."
+            message = f"{path} is no complete trace ({error}). Check the disk space and the log beside it."
             notices.append(Notice("trace_damaged", message))
             continue
         costs = operator_costs(events)

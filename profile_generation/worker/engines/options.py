@@ -17,7 +17,7 @@ SIMULATED_DEFAULTS: dict[str, float] = {
 }
 SIMULATED_OPTIONS = frozenset({*SIMULATED_DEFAULTS, "max_batch_size", "session_len"})
 
-#: Fields of transformers' `ContinuousBatchingConfig` that `--engine-option` sets as they are, with their types.
+#: Fields of transformers' `ContinuousBatchingConfig` that `--engine-option` sets, with their types.
 BATCHING_OPTIONS: dict[str, type] = {
     "num_blocks": int,
     "max_batch_tokens": int,

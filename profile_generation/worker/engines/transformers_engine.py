@@ -151,7 +151,7 @@ class TransformersEngine:
         if not ids or min(ids) < 0 or max(ids) >= rows:
             raise RequestError(
                 "bad_prompt",
-                f"a prompt is empty or has an id outside the model's vocabulary of {rows:,}. Check --tokenizer",
+                f"a prompt is empty or has an id outside the vocabulary of {rows:,}. Check --tokenizer",
             )
         if length > self._context_limit:
             raise RequestError(
@@ -200,9 +200,9 @@ class TransformersEngine:
             return []
         message = (
             f"Free memory limits the KV pool to {self._pool_tokens:,} tokens, too few for "
-            f"{options['max_batch_size']} requests of {options['session_len']:,}. Requests that do not fit wait "
-            "or are evicted and computed again. Lower the concurrency or the lengths, or raise "
-            "--cache-max-entry-count."
+            f"{options['max_batch_size']} requests of {options['session_len']:,}. "
+            "Requests that do not fit wait, or are evicted and computed again. "
+            "Lower the concurrency or the lengths, or raise --cache-max-entry-count."
         )
         return [("kv_pool_capped", message)]
 

@@ -60,7 +60,7 @@ def check_options(options: dict[str, Any]) -> None:
         "--eager-mode and --engine-option use_cuda_graph=true contradict each other. Leave one out.": not (
             options.get("eager_mode") and options.get("use_cuda_graph")
         ),
-        "--engine-option max_batch_tokens must be at least --max-batch-size: each request needs a token a step.": (
+        "--engine-option max_batch_tokens must be at least --max-batch-size.": (
             transformers_batch_tokens(options) >= options["max_batch_size"]
         ),
         "--device: transformers runs on cpu or cuda. For other devices, use --backend pytorch.": (
