@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from profile_generation.store.schema.latency import Distribution
+
 
 class EngineInfo(Struct, kw_only=True):
     name: str
@@ -22,4 +24,17 @@ class EngineInfo(Struct, kw_only=True):
 
 
 class EngineFacts(Struct, kw_only=True):
+    """Over the requests that succeeded. None where the engine reports no such thing."""
+
+    #: From the engine's taking a request to its first scheduling.
+    queue_ms: Distribution | None = None
+    #: Prompt tokens served from the prefix cache, and their share of the prompts that came with a count.
     cached_tokens: int | None = None
+    cached_fraction: float | None = None
+    draft_tokens: int | None = None
+    accepted_draft_tokens: int | None = None
+    draft_acceptance: float | None = None
+    preemptions: int | None = None
+    #: The most requests seen running, and waiting, when the engine was polled.
+    peak_running_requests: int | None = None
+    peak_waiting_requests: int | None = None

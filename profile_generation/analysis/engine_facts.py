@@ -1,0 +1,109 @@
+"""What the engine reports of its own requests, and whether it queued those that it was meant to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.latency import distribution, peak_overlap
+from profile_generation.store.recording import Floats, Recording
+from profile_generation.store.schema.engine import EngineFacts
+from profile_generation.store.schema.run import Notice, Point
+
+#: Fewer polls than this may all have caught the opening burst.
+_LEAST_POLLS = 5
+
+
+def annotate(point: Point, evidence: Evidence) -> None:
+    recordings = evidence.recordings
+    if not recordings:
+        return
+    facts = _facts(recordings)
+    known = [name for name in facts.__struct_fields__ if getattr(facts, name) is not None]
+    point.engine_facts = facts if known else None
+    point.sources |= {f"engine_facts.{name}": "engine" for name in known}
+    if reason := _why_queued(point, facts, recordings):
+        message = (
+            f"the engine queued requests instead of running all {point.metrics.peak_concurrency} at once: "
+            f"{reason}. The wait is part of first-token latency. Raise --max-batch-size or the KV pool "
+            "(--cache-max-entry-count), or lower the load."
+        )
+        point.warnings.append(Notice("engine_queued", message))
+
+
+def _facts(recordings: Sequence[Recording]) -> EngineFacts:
+    def fact(name: str) -> Floats:
+        return np.concatenate([recording.fact(name)[recording.ok] for recording in recordings])
+
+    def total(name: str) -> int | None:
+        values = fact(name)
+        return int(np.nansum(values)) if np.isfinite(values).any() else None
+
+    def peak(name: str) -> int | None:
+        values = _polled(recordings, name)
+        return int(values.max()) if len(values) else None
+
+    queue_ms = distribution(fact("queue_ms"))
+    facts = EngineFacts(
+        queue_ms=queue_ms if queue_ms.count else None,
+        cached_tokens=total("cached_tokens"),
+        draft_tokens=total("draft_tokens"),
+        accepted_draft_tokens=total("accepted_draft_tokens"),
+        preemptions=total("preemptions"),
+        peak_running_requests=peak("running_requests"),
+        peak_waiting_requests=peak("waiting_requests"),
+    )
+    prompts = np.concatenate([recording.request_prompt_tokens[recording.ok] for recording in recordings])
+    counted_prompt_tokens = int(prompts[~np.isnan(fact("cached_tokens"))].sum())
+    if facts.cached_tokens is not None and counted_prompt_tokens:
+        facts.cached_fraction = facts.cached_tokens / counted_prompt_tokens
+    if facts.draft_tokens and facts.accepted_draft_tokens is not None:
+        facts.draft_acceptance = facts.accepted_draft_tokens / facts.draft_tokens
+    return facts
+
+
+def _polled(recordings: Sequence[Recording], name: str) -> Floats:
+    return np.concatenate([np.empty(0), *(r.series[name][1] for r in recordings if name in r.series)])
+
+
+def _why_queued(point: Point, facts: EngineFacts, recordings: Sequence[Recording]) -> str | None:
+    """The evidence, strongest first. Prompts that merely take turns at prefill are not a queue."""
+    in_flight = point.metrics.peak_concurrency
+    if not in_flight or max(map(_most_generating, recordings)) >= in_flight:
+        return None
+    settings = point.engine.settings if point.engine else {}
+    batch, ranks = settings.get("max_batch_size"), settings.get("dp", 1)
+    if isinstance(batch, int) and isinstance(ranks, int) and in_flight > batch * ranks:
+        return f"its max_batch_size is {batch}"
+
+    capacity = _polled(recordings, "kv_capacity_tokens")
+    request_tokens = np.concatenate([r.request_prompt_tokens + r.request_output_tokens for r in recordings])
+    least_needed = int(np.sort(request_tokens)[:in_flight].sum())
+    if len(capacity) and least_needed > capacity.max() and not settings.get("enable_prefix_caching"):
+        return f"they need {least_needed:,} tokens of KV cache and the pool holds {capacity.max():,.0f}"
+
+    waiting = _polled(recordings, "waiting_requests")
+    running = facts.peak_running_requests
+    if (
+        len(waiting) >= _LEAST_POLLS
+        and np.median(waiting) > 0
+        and running is not None
+        and running < in_flight
+    ):
+        return f"it ran at most {running}, while up to {facts.peak_waiting_requests} waited"
+
+    queue_ms, e2e_ms = facts.queue_ms and facts.queue_ms.p90, point.metrics.e2e_ms.p90
+    if queue_ms and e2e_ms and queue_ms > e2e_ms / 3:
+        return f"it reports {queue_ms:,.0f} ms in its queue, of {e2e_ms:,.0f} ms end to end (both p90)"
+    return None
+
+
+def _most_generating(recording: Recording) -> int:
+    """The most requests that were between their first and last token at one moment."""
+    which = recording.request_chunks > 0
+    first_ns, last_ns = (
+        recording.chunk_ns[at[which]] for at in (recording.first_chunk, recording.last_chunk)
+    )
+    return peak_overlap(first_ns, last_ns)

@@ -1,0 +1,193 @@
+"""Finds the engine flags and options that a backend, or a release of it, would drop without a word."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from profile_generation.errors import UsageError, did_you_mean
+from profile_generation.settings.option import flag
+from profile_generation.settings.settings import ENGINE_FLAGS, Settings
+from profile_generation.worker.engines.lmdeploy import flags
+from profile_generation.worker.engines.lmdeploy.releases import Release, parse_release
+from profile_generation.worker.engines.options import SIMULATED_OPTIONS, TRANSFORMERS_OPTIONS
+
+_OWN_OPTIONS = {"transformers": TRANSFORMERS_OPTIONS, "simulated": SIMULATED_OPTIONS}
+_DEFAULTS = Settings()
+#: Values that ask for what an engine without the flag does anyway.
+_NOTHING_ASKED = {
+    **dict.fromkeys(("tp", "dp", "cp", "ep"), 1),
+    "enable_prefix_caching": False,
+    "eager_mode": False,
+    "quant_policy": 0,
+    "dtype": "auto",
+}
+_GENERATION_SCRIPT = {
+    "tp",
+    "session_len",
+    "cache_max_entry_count",
+    "cache_block_seq_len",
+    "enable_prefix_caching",
+    "rope_scaling_factor",
+    "model_format",
+    "eager_mode",
+    "dtype",
+}
+#: The engine flags that lmdeploy's own scripts accept with either backend, whether or not they pass them on.
+_UPSTREAM_FLAGS = {
+    "sweep": _GENERATION_SCRIPT,
+    "throughput": set(flags.FLAGS) - {"ep", "max_batch_size", "session_len", "rope_scaling_factor"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class LmdeployInstall:
+    version: str
+    #: By config class. Empty where the release's source is not at hand; then only the worker checks options.
+    config_fields: dict[str, list[str]]
+
+    @property
+    def release(self) -> Release:
+        return parse_release(self.version)
+
+
+def check_flags(
+    settings: Settings, varied: Mapping[str, Any], install: LmdeployInstall | None, chosen_by_user: bool
+) -> tuple[Settings, list[tuple[str, str]]]:
+    """Refuse what would have no effect, or, if upstream's script accepted it, take it out and warn."""
+    if settings.backend == "openai":
+        _check_server(settings)
+        return settings, []
+    if install is None and settings.backend not in _OWN_OPTIONS:
+        return settings, []  # a plug-in gets them all
+    _check_options(settings, install)
+    dropped, warnings = {}, []
+    for name, value in settings.engine_flags().items():
+        problem = _problem(settings, name, value, install)
+        if problem is None:
+            continue
+        if not _asks_nothing(name, value, install):
+            # An axis without effect would give rows that differ in their labels alone.
+            if name in varied or not _upstream_accepted(settings, name, value, install, chosen_by_user):
+                raise UsageError(f"{problem} Leave it out, or use that.")
+            warnings.append(("flag_ignored", f"{problem} It was left out, as lmdeploy's own script allows."))
+        dropped[name] = getattr(_DEFAULTS, name)
+    settings = dataclasses.replace(settings, **dropped, given=settings.given - set(dropped))
+    if settings.backend == "pytorch":
+        warnings += _check_pytorch(settings)
+    return settings, warnings
+
+
+def _asks_nothing(name: str, value: object, install: LmdeployInstall | None) -> bool:
+    return value == _NOTHING_ASKED.get(name) or (install is not None and (name, value) == ("device", "cuda"))
+
+
+def _problem(settings: Settings, name: str, value: object, install: LmdeployInstall | None) -> str | None:
+    """Why the flag has no effect here, and where it has one."""
+    if name == "trust_remote_code":  # also governs the tokenizer that the parent may load
+        return None
+    spans = flags.spans_of(name, value)
+    if install is None:
+        if name in _OWN_OPTIONS[settings.backend]:
+            return None
+        engine = f"--backend {settings.backend}"
+    else:
+        span = spans.get(settings.backend)
+        config, field = flags.field_of(settings.backend, name)
+        has_field = not install.config_fields or field in install.config_fields.get(config, ())
+        if span and span.holds(install.release) and has_field:
+            return None
+        engine = f"--backend {settings.backend} in lmdeploy {install.version}"
+    shown = flag(name) if spans is flags.FLAGS[name] else f"{flag(name)} {value}"
+    takers = flags.describe_spans(spans) or "--backend transformers"
+    return f"{shown} has no effect on {engine}. It is taken by {takers}."
+
+
+def _upstream_accepted(
+    settings: Settings, name: str, value: object, install: LmdeployInstall | None, chosen_by_user: bool
+) -> bool:
+    if name not in _UPSTREAM_FLAGS.get(settings.command, ()):
+        return False
+    if install is None:  # upstream's command lines name none of our backends, but may leave --backend out
+        return not chosen_by_user
+    # The script of this release had the flag only if one of its engines did.
+    return any(span.since <= install.release for span in flags.spans_of(name, value).values())
+
+
+def _check_options(settings: Settings, install: LmdeployInstall | None) -> None:
+    backend = settings.backend
+    known: Collection[str] | None
+    if install is None:
+        known, engine = _OWN_OPTIONS[backend], f"--backend {backend}"
+    else:
+        known = install.config_fields.get(flags.CONFIG_CLASSES[backend])
+        engine = f"{flags.CONFIG_CLASSES[backend]} in lmdeploy {install.version}"
+    set_by_flags = {
+        flags.field_of(backend, name)[1] if install else name: name for name in settings.engine_flags()
+    }
+    for key, value in settings.engine_option.items():
+        if key in set_by_flags:
+            raise UsageError(
+                f"--engine-option {key} and {flag(set_by_flags[key])} set one thing. Leave one out."
+            )
+        if key in ENGINE_FLAGS:
+            if problem := _problem(settings, key, value, install):
+                raise UsageError(f"--engine-option {key}: {problem}")
+        elif known is not None and key not in known:
+            others = {
+                **{
+                    name: install.config_fields.get(c, ())
+                    for name, c in flags.CONFIG_CLASSES.items()
+                    if install
+                },
+                **_OWN_OPTIONS,
+            }
+            taker = next((name for name, options in others.items() if key in options), None)
+            hint = f" It is taken by --backend {taker}." if taker else did_you_mean(key, known)
+            raise UsageError(
+                f"--engine-option: {engine} has no '{key}'.{hint or ' It takes ' + ', '.join(sorted(known)) + '.'}"
+            )
+
+
+def _check_pytorch(settings: Settings) -> list[tuple[str, str]]:
+    options = settings.engine_flags() | settings.engine_option
+    if "speculative_algorithm" not in options:
+        for name in options:
+            if name.startswith("speculative_"):
+                raise UsageError(f"{flag(name)} has no effect without --speculative-algorithm. Add that.")
+    if options.get("thread_safe"):
+        raise UsageError(
+            "--engine-option thread_safe: the PyTorch engine runs on one event loop here, which this "
+            "would block. Leave it out."
+        )
+    if options.get("dp", 1) == 1:
+        return []
+    message = (
+        "one PyTorch engine is a single data-parallel rank: lmdeploy resets --dp without --tp or --ep, and "
+        "otherwise waits for the other ranks. To measure them all, use --backend turbomind or --server-cmd."
+    )
+    return [("single_dp_rank", message)]
+
+
+def _check_server(settings: Settings) -> None:
+    """A server's engine is set up by its own command, so only what that command mentions can reach it."""
+    for name in ("python", "worker_prefix"):
+        if getattr(settings, name) and not _in_command(settings, name):
+            raise UsageError(
+                f"{flag(name)} is for an engine that runs in a worker, not for a server. "
+                "Leave it out, or write it into --server-cmd."
+            )
+    shown = {name: flag(name) for name in settings.engine_flags() if name != "trust_remote_code"}
+    shown |= {key: f"--engine-option {key}" for key in settings.engine_option}
+    for name, spelled in shown.items():
+        if not _in_command(settings, name):
+            remedy = (
+                f"Put {{{name}}} in --server-cmd" if settings.server_cmd else "Set it where the server starts"
+            )
+            raise UsageError(f"{spelled} has no effect on a server. {remedy}, or leave it out.")
+
+
+def _in_command(settings: Settings, name: str) -> bool:
+    command = (settings.server_cmd or "").replace("-", "_")
+    return f"{{{name}}}" in command or f"{{{name.rstrip('_')}}}" in command

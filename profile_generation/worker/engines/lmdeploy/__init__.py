@@ -1,0 +1,1 @@
+"""lmdeploy's two engines, TurboMind and PyTorch, from release 0.2 on."""

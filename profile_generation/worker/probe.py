@@ -1,0 +1,107 @@
+"""Prints, as JSON, what an interpreter has installed. It imports no engine, so it answers at once.
+
+The parent runs this text with `python -c`, so it must import nothing of ours. Its arguments are
+modules to look for.
+"""
+
+from __future__ import annotations
+
+import ast
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+ENTRY_POINT_GROUP = "profile_generation.engines"
+#: Marks our line among whatever else an interpreter prints as it starts.
+MARK = "profile_generation probe: "
+_DISTRIBUTIONS = ("lmdeploy", "torch", "transformers", "uvloop", "ray", "nvidia-ml-py", "pynvml")
+_CONFIG_CLASSES = ("TurbomindEngineConfig", "PytorchEngineConfig", "SpeculativeConfig")
+
+
+def _find(module: str) -> importlib.machinery.ModuleSpec | None:
+    """Unlike `find_spec` on a dotted name, this runs no package's code."""
+    first, *rest = module.split(".")
+    try:
+        spec = importlib.util.find_spec(first)
+    except (ImportError, ValueError):
+        return None
+    for name in rest:
+        if spec is None or spec.submodule_search_locations is None:
+            return None
+        folders = list(spec.submodule_search_locations)
+        found = (importlib.machinery.FileFinder(folder, *_LOADERS).find_spec(name) for folder in folders)
+        spec = next(filter(None, found), None)
+    return spec
+
+
+_LOADERS = (
+    (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+    (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
+    (importlib.machinery.SourcelessFileLoader, importlib.machinery.BYTECODE_SUFFIXES),
+)
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in _DISTRIBUTIONS:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def _plug_ins() -> dict[str, str]:
+    return {
+        entry.name: entry.value
+        for distribution in importlib.metadata.distributions()
+        for entry in distribution.entry_points
+        if entry.group == ENTRY_POINT_GROUP
+    }
+
+
+def _lmdeploy_source(name: str) -> str:
+    spec = _find("lmdeploy")
+    path = Path(spec.origin).with_name(name) if spec and spec.origin else None
+    return path.read_text(encoding="utf-8") if path and path.is_file() else ""
+
+
+def _config_fields() -> dict[str, list[str]]:
+    try:
+        classes = ast.parse(_lmdeploy_source("messages.py")).body
+    except SyntaxError:
+        return {}
+    return {
+        node.name: [
+            line.target.id
+            for line in node.body
+            if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name)
+        ]
+        for node in classes
+        if isinstance(node, ast.ClassDef) and node.name in _CONFIG_CLASSES
+    }
+
+
+def survey(modules: list[str]) -> dict[str, Any]:
+    packages = _versions()
+    # A checkout on PYTHONPATH has no metadata, and wins over an installed release.
+    declared = re.search(r"__version__ = ['\"](.+)['\"]", _lmdeploy_source("version.py"))
+    if declared:
+        packages["lmdeploy"] = declared[1]
+    return {
+        "executable": sys.executable,
+        "version": sys.version.split()[0],
+        "packages": packages,
+        "plug_ins": _plug_ins(),
+        "config_fields": _config_fields(),
+        "modules": [name for name in modules if _find(name)],
+    }
+
+
+if __name__ == "__main__":
+    print("\n" + MARK + json.dumps(survey(sys.argv[1:])))

@@ -1,0 +1,82 @@
+"""Interpreters that hold one published lmdeploy release each, and run it on the CPU.
+
+Each is an empty virtual environment whose path lists the release, the libraries of its era, this
+environment's torch and the shim in `lmdeploy_cpu/`. `python -m tests.support.lmdeploy_envs 0.18.0`
+builds one and prints its interpreter.
+"""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from filelock import FileLock
+
+from tests.support.command import CACHE
+
+RELEASES = ("0.3.0", "0.4.2", "0.6.5", "0.7.3", "0.10.1", "0.10.2", "0.12.3", "0.18.0")
+#: Those that `make test` covers.
+USUAL_RELEASES = ("0.4.2", "0.10.1", "0.18.0")
+#: The least duration of an engine step under the shim.
+STEP_MS = 20
+
+_HOME = CACHE / "lmdeploy"
+_SHIM = Path(__file__).with_name("lmdeploy_cpu")
+_LIBRARIES = ("mmengine-lite", "fire", "pillow", "pybase64", "pyzmq", "shortuuid", "aiohttp")
+# These go in without their dependencies, which would bring a CUDA stack.
+_GRAMMAR = ("--no-deps", "xgrammar==0.2.9", "apache-tvm-ffi==0.1.16")
+_OLD_ADAPTERS = ("--no-deps", "peft==0.9.0", "accelerate==0.30.1")
+_OLD_TRANSFORMERS = ("transformers==4.41.2", "sentencepiece")
+# The shim replaces lmdeploy's compiled module, so one wheel serves every interpreter.
+_ANY_WHEEL = ("--no-deps", "--only-binary=:all:", "--python-version=3.11")
+
+
+def release(version):
+    """The interpreter to give to `--python`, and environment variables to run it with."""
+    folders = [
+        _installed("lmdeploy-" + version, *_ANY_WHEEL, f"lmdeploy=={version}"),
+        _installed("grammar", *_GRAMMAR),
+    ]
+    if tuple(map(int, version.split(".")[:2])) < (0, 12):
+        folders += [_installed("transformers", *_OLD_TRANSFORMERS), _installed("adapters", *_OLD_ADAPTERS)]
+    folders += [sysconfig.get_path("purelib"), _installed("libraries", *_LIBRARIES), _SHIM]
+    python = _environment(version, [*map(str, folders), "import shim_on_import"])
+    # The environment check is a second process that imports everything again.
+    return python, {"CPU_SHIM_STEP_MS": str(STEP_MS), "LMDEPLOY_ENABLE_CHECK_ENV": "0", "HF_HUB_OFFLINE": "1"}
+
+
+def _built_once(name, recipe, build):
+    folder = _HOME / f"{name}-{hashlib.sha256(repr((sys.version, recipe)).encode()).hexdigest()[:8]}"
+    _HOME.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            build(folder)
+            (folder / "complete").touch()
+    return folder
+
+
+def _installed(name, *arguments):
+    def build(folder):
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", str(folder)]
+        done = subprocess.run([*pip, *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+    return _built_once(name, arguments, build)
+
+
+def _environment(version, path_lines):
+    def build(folder):
+        venv.create(folder, symlinks=True)
+        site_packages = next(folder.glob("lib/python*/site-packages"))
+        (site_packages / "engine.pth").write_text("\n".join(path_lines) + "\n")
+
+    return _built_once("python-" + version, path_lines, build) / "bin" / "python"
+
+
+if __name__ == "__main__":
+    for each in sys.argv[1:]:
+        print(release(each)[0])
