@@ -1,0 +1,162 @@
+"""What the memory holds: the engine's word where it gives one, otherwise an estimate."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.figures import Figure, absent, derive, fill, first_known
+from profile_generation.store.recording import Recording
+from profile_generation.store.schema.engine import EngineInfo
+from profile_generation.store.schema.memory import Memory
+from profile_generation.store.schema.run import Point
+
+_UNREPORTED = "the engine does not report it"
+_FROM_FILES = "estimated: from the model's config and weight headers"
+_SPLIT = ("weights_bytes", "kv_pool_bytes", "kv_used_peak_bytes")
+#: The moments at which the tokens in flight are counted.
+_MOST_PROBES = 256
+
+
+def annotate(point: Point, evidence: Evidence) -> None:
+    """`point.memory` already has its measured levels."""
+    memory, recordings = point.memory, evidence.recordings
+    engine = next((each.repeat.engine for each in evidence.measured if each.repeat.engine), None)
+    settings: dict[str, Any] = engine.settings if engine else {}
+    from_files = settings.get("model_footprint") or {}
+
+    def reported(key: str) -> Figure:
+        return _reported(recordings, key)
+
+    def estimated(key: str) -> Figure:
+        return Figure(from_files.get(key) or None, _FROM_FILES)
+
+    def positive(figure: Figure) -> Figure:
+        return figure if figure.value != 0 else absent("the engine reports no KV cache")
+
+    share = settings.get(
+        "cache_max_entry_count", evidence.settings.engine_flags().get("cache_max_entry_count")
+    )
+    memory.cache_max_entry_count = float(share) if isinstance(share, int | float) else None
+    weights = first_known(reported("weights_bytes"), estimated("weights_bytes"))
+    said_pool, said_capacity = reported("kv_pool_bytes"), reported("kv_capacity_tokens")
+    per_token = first_known(
+        positive(reported("kv_bytes_per_token")),
+        derive("pool ÷ its tokens", operator.truediv, positive(said_pool), positive(said_capacity)),
+        estimated("kv_bytes_per_token"),
+    )
+    pool = first_known(
+        said_pool,
+        derive("the pool's tokens × KV bytes per token", operator.mul, said_capacity, per_token),
+        _pool_by_rule(memory, weights) if "cache_max_entry_count" in settings else said_pool,
+    )
+    capacity = first_known(
+        said_capacity, derive("pool ÷ KV bytes per token", operator.floordiv, pool, per_token)
+    )
+    block_tokens = int(reported("kv_block_tokens").value or 1)
+    said_used, said_fraction = reported("kv_used_bytes"), reported("kv_used_fraction")
+    used = first_known(
+        said_used, derive("the engine's share in use × pool", operator.mul, said_fraction, pool)
+    )
+    if (
+        used.value is None
+        and per_token.value
+        and (tokens := max(map(tokens_in_flight, recordings), default=0))
+    ):
+        used_bytes = min(tokens * per_token.value, pool.value or math.inf)
+        used = Figure(used_bytes, "estimated: the most tokens in flight × KV bytes per token")
+    figures = {
+        "weights_bytes": weights,
+        "kv_pool_bytes": pool,
+        "kv_used_peak_bytes": used,
+        "kv_used_peak_fraction": first_known(
+            said_fraction, derive("KV in use ÷ pool", operator.truediv, used, positive(pool))
+        ),
+        "other_bytes": _other(point, engine, weights, pool),
+        "kv_bytes_per_token": per_token,
+        "kv_capacity_tokens": capacity,
+        "sessions_that_fit": _sessions_that_fit(point, recordings, capacity, block_tokens),
+    }
+    fill(point, "memory", figures)
+    _split_over_gpus(point)
+
+
+def _reported(recordings: list[Recording], key: str) -> Figure:
+    """The highest value of one key of the engine's `memory()`."""
+    values = np.concatenate([np.empty(0), *(r.series[key][1] for r in recordings if key in r.series)])
+    values = values[np.isfinite(values) & (values >= 0)]
+    if len(values):
+        return Figure(float(values.max()), "engine")
+    return absent(_UNREPORTED if recordings else "the point has no recording")
+
+
+def _pool_by_rule(memory: Memory, weights: Figure) -> Figure:
+    """Recent TurboMind has no call for its pool's size, but takes a set share of what the weights leave."""
+    share, peak, before = memory.cache_max_entry_count, memory.gpu_peak_bytes, memory.gpu_before_load_bytes
+    sizes = [gpu.total_bytes for gpu in memory.gpus]
+    if not share or share >= 1 or weights.value is None or before is None or None in sizes:
+        return absent(_UNREPORTED)
+    if peak is None or memory.gpu_after_load_bytes is None or peak <= weights.value:
+        return absent(_UNREPORTED)
+    free_bytes = sum(filter(None, sizes)) - before - weights.value
+    pool_bytes = min(share * free_bytes, peak - weights.value)
+    return Figure(pool_bytes, "estimated: cache_max_entry_count × the memory that the weights leave free")
+
+
+def tokens_in_flight(recording: Recording) -> float:
+    """The most tokens, prompt and output, of the requests between their first and last chunk."""
+    which = recording.request_chunks > 0
+    if not which.any():
+        return 0
+    first_ns = recording.chunk_ns[recording.first_chunk[which]]
+    last_ns = recording.chunk_ns[recording.last_chunk[which]]
+    prompt, output = recording.request_prompt_tokens[which], recording.request_output_tokens[which]
+    ends_ns = np.unique(last_ns)  # the count only grows between two ends
+    most = 0.0
+    for moment_ns in ends_ns[:: math.ceil(len(ends_ns) / _MOST_PROBES)]:
+        running = (first_ns <= moment_ns) & (moment_ns <= last_ns)
+        to_come = (last_ns[running] - moment_ns) / np.maximum(1, last_ns[running] - first_ns[running])
+        most = max(most, float((prompt[running] + output[running] * (1 - to_come)).sum()))
+    return most
+
+
+def _sessions_that_fit(point: Point, recordings: list[Recording], capacity: Figure, block: int) -> Figure:
+    longest = max(
+        (int((r.request_prompt_tokens + r.request_asked_tokens).max(initial=0)) for r in recordings),
+        default=0,
+    )
+    longest = longest or (point.prompt_tokens or 0) + (point.completion_tokens or 0)
+    if not longest:
+        return absent("the point has no request")
+    session_tokens = math.ceil(longest / block) * block
+    return derive(
+        "the pool's tokens ÷ the longest request", lambda tokens: tokens // session_tokens, capacity
+    )
+
+
+def _other(point: Point, engine: EngineInfo | None, weights: Figure, pool: Figure) -> Figure:
+    on_cpu = engine is not None and engine.gpu_uuids == [] and not point.memory.gpus and not engine.simulated
+    where = "host" if on_cpu else "gpu"
+    peak = Figure(getattr(point.memory, f"{where}_peak_bytes"), point.sources[f"memory.{where}_peak_bytes"])
+    how = f"the {'host' if on_cpu else 'GPU'} peak less weights and pool"
+    rest = derive(how, lambda top, *parts: top - sum(parts), peak, weights, pool)
+    if rest.value is not None and rest.value < 0:
+        return absent("weights and pool add up to more than the peak, so part of them was never resident")
+    return rest
+
+
+def _split_over_gpus(point: Point) -> None:
+    memory = point.memory
+    for gpu in memory.gpus:
+        for name in _SPLIT:
+            whole = getattr(memory, name)
+            setattr(gpu, name, None if whole is None else whole // len(memory.gpus))
+        if gpu.peak_bytes is not None and gpu.weights_bytes is not None and gpu.kv_pool_bytes is not None:
+            rest = gpu.peak_bytes - gpu.weights_bytes - gpu.kv_pool_bytes
+            gpu.other_bytes = rest if rest >= 0 else None
+    if len(memory.gpus) > 1:
+        point.sources["memory.gpus"] = "estimated: weights and KV cache are divided evenly among the GPUs"

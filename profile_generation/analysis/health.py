@@ -1,0 +1,118 @@
+"""Warnings that a point measured something other than the engine's steady state."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from profile_generation.analysis.energy import Window, windows
+from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.latency import request_e2e_ms, request_tpot_ms
+from profile_generation.store.recording import Recording
+from profile_generation.store.schema.run import Notice, Point
+
+POWER_CAP = 0x04
+#: NVML's reasons for which a card lowers its clocks against the user's wish.
+SLOWDOWNS = {
+    POWER_CAP: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "thermal limit",
+    0x40: "hardware thermal limit",
+    0x80: "power brake",
+}
+#: How far below its highest clock a card must be. At full load the power cap alone takes a tenth or two.
+CLOCK_DROP, POWER_CAP_CLOCK_DROP = 0.10, 0.25
+THROTTLED_SHARE = 0.05
+FULL_CACHE = 0.98
+#: From the first rounds to the last. The floor keeps a fast engine's jitter out.
+DRIFT, DRIFT_FLOOR_MS = 0.15, 0.5
+_MORE_CACHE = "Lower the concurrency, or enlarge the cache (--cache-max-entry-count, --quant-policy, --tp)."
+
+
+def annotate(point: Point, evidence: Evidence) -> None:
+    throttled = (
+        _throttled(w, column) for w in windows(evidence) for column in range(len(w.samples.gpu_uuid))
+    )
+    drifted = (_drift(point, recording) for recording in evidence.recordings)
+    found = (
+        next(filter(None, throttled), None),
+        _full_cache(point, evidence.recordings),
+        _preempted(evidence.recordings),
+        next(filter(None, drifted), None),
+    )
+    point.warnings.extend(filter(None, found))
+
+
+def _throttled(window: Window, column: int) -> Notice | None:
+    samples = window.samples
+    clocks = window.inside("sm_clock_mhz")[:, column]
+    reasons = np.nan_to_num(window.inside("throttle_reasons")[:, column]).astype(np.uint64).astype(np.int64)
+    reasons &= sum(SLOWDOWNS)
+    highest = np.fmax.reduce(samples.sm_clock_mhz[:, column], initial=samples.gpu_max_sm_clock_mhz[column])
+    drop = np.where(reasons == POWER_CAP, POWER_CAP_CLOCK_DROP, CLOCK_DROP)
+    slow = (reasons != 0) & (clocks < highest * (1 - drop))
+    if not slow.any() or slow.mean() < THROTTLED_SHARE:
+        return None
+    causes = ", ".join(name for bit, name in SLOWDOWNS.items() if (reasons[slow] & bit).any())
+    return Notice(
+        "gpu_throttled",
+        f"GPU {samples.gpu_index[column]} ran at {clocks[slow].mean():.0f} of its {highest:.0f} MHz for "
+        f"{slow.mean():.0%} of the measured time ({causes}). Check its cooling and power limit "
+        "(nvidia-smi -q -d PERFORMANCE), or lock a clock that it can hold (nvidia-smi -lgc).",
+    )
+
+
+def _full_cache(point: Point, recordings: list[Recording]) -> Notice | None:
+    memory = point.memory
+    fraction = memory.kv_used_peak_fraction
+    if fraction is None or fraction < FULL_CACHE or point.sources["memory.kv_used_peak_fraction"] != "engine":
+        return None
+    evidence = f"The KV cache was {fraction:.0%} full"
+    if memory.sessions_that_fit is not None:
+        evidence += f"; it holds {memory.sessions_that_fit:,} of the longest requests"
+    waiting = [
+        r.series["waiting_requests"][1].max(initial=0) for r in recordings if "waiting_requests" in r.series
+    ]
+    if max(waiting, default=0) > 0:
+        evidence += f", and up to {max(waiting):,.0f} waited"
+    return Notice("kv_cache_full", f"{evidence}. Latencies may include waiting for room. {_MORE_CACHE}")
+
+
+def _preempted(recordings: list[Recording]) -> Notice | None:
+    counts = np.nan_to_num(np.concatenate([np.empty(0), *(r.fact("preemptions") for r in recordings)]))
+    if not counts.any():
+        return None
+    return Notice(
+        "preempted",
+        f"The engine evicted {np.count_nonzero(counts):,} of {len(counts):,} requests from its cache "
+        f"({counts.sum():,.0f} times in all) and resumed them later, which shows as long gaps. {_MORE_CACHE}",
+    )
+
+
+def _drift(point: Point, recording: Recording) -> Notice | None:
+    """Only rounds of like requests in a closed loop are expected to take the same time."""
+    if point.rate is not None or not point.concurrency or not recording.ok.all():
+        return None
+    rounds = len(recording.ok) // point.concurrency
+    lengths = (recording.request_prompt_tokens, recording.request_output_tokens)
+    if rounds < 3 or any(np.ptp(tokens) > 1 + 0.02 * tokens.max() for tokens in lengths):
+        return None
+    # Time per token, unlike time to the first, does not feel the opening burst.
+    name, values = "time per output token", request_tpot_ms(recording)
+    if np.isnan(values).any():
+        name, values = "request latency", request_e2e_ms(recording)
+    by_round = values[: rounds * point.concurrency].reshape(rounds, -1)
+    medians = np.array([np.median(part) for part in np.array_split(by_round, min(rounds, 4))])
+    change = medians[-1] - medians[0]
+    one_way = np.abs(np.diff(medians)).sum() <= 1.2 * abs(change)
+    if not one_way or abs(change) < max(DRIFT * medians[0], DRIFT_FLOOR_MS):
+        return None
+    remedy = (
+        "Look for heat, a leak or another job on the machine."
+        if change > 0
+        else "The engine was still warming up: raise --warmup-round."
+    )
+    return Notice(
+        "rounds_drift",
+        f"The median {name} went from {medians[0]:.2f} ms to {medians[-1]:.2f} ms over {rounds:,} rounds, "
+        f"so the figures depend on how long the point runs. {remedy}",
+    )

@@ -1,0 +1,117 @@
+"""The monitor process. Its main thread only listens, so that nothing can delay it when the parent dies."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+from profile_generation.monitor.gpu_thread import GpuThread
+from profile_generation.monitor.host import HostSampler, Members
+from profile_generation.monitor.protocol import Begin, Collect, Goodbye, Loaded, Start, Trees
+from profile_generation.monitor.readings import GpuReadings, Readings
+from profile_generation.monitor.tree import Tree
+from profile_generation.worker.channel import Channel
+
+HOST_PERIOD_S = 0.1
+#: New processes are looked for at every so many host samples.
+FOLLOW_EVERY = 3
+
+
+def main(descriptor: int, parent_pid: int) -> NoReturn:
+    connection = socket.socket(fileno=descriptor)
+    channel = Channel(connection)
+    trees: dict[str, Tree] = {}
+    requests: queue.SimpleQueue[object] = queue.SimpleQueue()
+    threading.Thread(target=_serve, args=(connection, channel, requests, parent_pid), daemon=True).start()
+    dismissed = False
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            message = channel.receive()
+            if isinstance(message, Start | Trees):
+                for tree in message.trees:
+                    known = trees.setdefault(tree.mark, tree)
+                    known.root_pid, known.seen = tree.root_pid, {**tree.seen, **known.seen}
+            dismissed |= isinstance(message, Goodbye)
+            requests.put(message)
+    if not dismissed:
+        for tree in trees.values():
+            tree.kill()
+    os._exit(0)  # without waiting for a thread that hangs in NVML
+
+
+def _serve(
+    connection: socket.socket, channel: Channel, requests: queue.SimpleQueue[object], parent_pid: int
+) -> None:
+    try:
+        start = requests.get()
+        assert isinstance(start, Start)
+        service = _Service(start)
+        channel.send(True)
+        # A fork of the parent can hold the channel open after the parent's death.
+        while os.getppid() == parent_pid:
+            try:
+                answer = service.handle(requests.get(timeout=HOST_PERIOD_S))
+            except queue.Empty:
+                service.tick()
+            else:
+                if answer is not None:
+                    channel.send(answer)
+    except ConnectionError:
+        pass
+    except Exception:
+        # Our own fault is no reason to kill the engine: the parent sees a dead monitor.
+        traceback.print_exc()
+        os._exit(1)
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)  # wakes the main thread
+
+
+class _Service:
+    def __init__(self, start: Start) -> None:
+        self._members = Members(start.trees[0])
+        if start.trees[0].root_pid is not None:
+            self._members.scan()
+        self._host = HostSampler(self._members)
+        self._gpus = GpuThread(start, self._members)
+        self._begin_ns: int | None = None
+        self._served = False
+        self._ticks = 0
+
+    def tick(self) -> None:
+        self._ticks += 1
+        if self._ticks % FOLLOW_EVERY == 0:
+            self._members.follow()
+        self._host.sample()
+
+    def handle(self, message: object) -> object | None:
+        match message:
+            case Trees():
+                self._members.scan()
+                self._host.sample()
+                return None
+            case Loaded(uuids):
+                self._members.scan()
+                self._host.readings.loaded_bytes = self._host.sample()
+                self._gpus.call(lambda sampler: sampler.loaded(uuids))
+            case Begin():
+                self._host.sample()
+                if self._served:  # loading belongs to the worker's first point only
+                    self._host.take()
+                    self._host.sample()
+                self._served, self._begin_ns = True, time.monotonic_ns()
+                self._gpus.call(lambda sampler: sampler.begin())
+            case Collect():
+                self._members.follow()
+                self._host.sample()
+                gpu = self._gpus.call(lambda sampler: sampler.collect())
+                begin_ns, self._begin_ns = self._begin_ns, None
+                return Readings(gpu or GpuReadings(absent=self._gpus.absent), self._host.take(), begin_ns)
+            case Goodbye(deadline_s):
+                return self._gpus.call(lambda sampler: sampler.settle(deadline_s), deadline_s) or {}
+        return True

@@ -1,0 +1,135 @@
+"""NVML, as far as we use it. Any query can fail alone: it then gives None, and the reason is kept."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from profile_generation.monitor.readings import GpuIdentity
+from profile_generation.monitor.visible import bare_uuid, visible_gpus
+
+_LASTING_ERRORS = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+class Unavailable(Exception):
+    """No GPU can be read. The message says why."""
+
+
+def _throttle_reasons(handle: Any) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
+    except pynvml.NVMLError_FunctionNotFound:
+        return pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+
+
+#: One for each of `readings.SENSORS`.
+_SENSOR_QUERIES: dict[str, Callable[[Any], float]] = {
+    "energy_j": lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3,
+    "power_w": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1e3,
+    "utilization_percent": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
+    "temperature_c": lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+    "sm_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM),
+    "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
+    "throttle_reasons": _throttle_reasons,
+}
+
+
+class Device:
+    """A card, or a MIG instance."""
+
+    def __init__(self, handle: Any, index: int, uuid: str) -> None:
+        self._handle = handle
+        self._unsupported: set[str] = set()
+        #: The latest error of each query that has failed.
+        self.errors: dict[str, str] = {}
+        # Version 1 counts the driver's reservation as used, so the choice must hold for all samples.
+        has_version_2 = self._ask("version", pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2) is not None
+        self._memory_version = pynvml.nvmlMemory_v2 if has_version_2 else None
+        memory = self._ask("memory", pynvml.nvmlDeviceGetMemoryInfo, self._memory_version)
+        pci = self._ask("pci", pynvml.nvmlDeviceGetPciInfo)
+        bus_bits = self._ask("bus", pynvml.nvmlDeviceGetMemoryBusWidth)
+        memory_mhz = self._ask("max_memory_clock", pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_MEM)
+        self.identity = GpuIdentity(
+            index=index,
+            uuid=uuid,
+            name=self._ask("name", pynvml.nvmlDeviceGetName),
+            pci_address=(pci.domain, pci.bus, pci.device) if pci else None,
+            total_bytes=memory.total if memory else None,
+            memory_version=2 if has_version_2 else 1,
+            max_sm_clock_mhz=self._ask("max_clock", pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM),
+            # Two transfers a clock.
+            peak_bandwidth_bytes_per_s=bus_bits / 8 * memory_mhz * 2e6 if bus_bits and memory_mhz else None,
+        )
+
+    def used_bytes(self) -> int | None:
+        memory = self._ask("memory", pynvml.nvmlDeviceGetMemoryInfo, self._memory_version)
+        return None if memory is None else int(memory.used)
+
+    def processes(self) -> dict[int, int | None] | None:
+        """Bytes by pid; WSL gives no bytes. This takes the driver's lock, so it belongs in no fast loop."""
+        # The unversioned call can raise an error that is no NVMLError.
+        found = self._ask("processes", pynvml.nvmlDeviceGetComputeRunningProcesses_v3)
+        return None if found is None else {process.pid: process.usedGpuMemory for process in found}
+
+    def sensor(self, name: str) -> float | None:
+        value: float | None = self._ask(name, _SENSOR_QUERIES[name])
+        return value
+
+    def _ask(self, name: str, query: Callable[..., Any], *arguments: object) -> Any:
+        if name in self._unsupported:
+            return None
+        try:
+            return query(self._handle, *arguments)
+        except pynvml.NVMLError as error:
+            self.errors[name] = str(error)
+            if error.value in _LASTING_ERRORS:
+                self._unsupported.add(name)
+            return None
+
+
+def start() -> str | None:
+    """Initialise NVML, and return the driver's version."""
+    try:
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        raise Unavailable("no NVIDIA driver") from None
+    except pynvml.NVMLError as error:
+        raise Unavailable(f"NVML does not start ({error})") from None
+    try:
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return None
+
+
+def devices(also: tuple[str, ...] = ()) -> list[Device]:
+    """Every card that answers, then the MIG instances that `also` or CUDA_VISIBLE_DEVICES names."""
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        raise Unavailable(f"NVML cannot count the GPUs ({error})") from None
+    found, reason = [], "the NVIDIA driver lists no GPU"
+    for index in range(count):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            found.append(Device(handle, index, pynvml.nvmlDeviceGetUUID(handle)))
+        except pynvml.NVMLError as error:
+            reason = f"NVML cannot open GPU {index} ({error})"
+    for name in map(str.strip, (*also, *os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))):
+        if name.startswith("MIG-") and all(bare_uuid(name) != bare_uuid(d.identity.uuid) for d in found):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+                card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+                found.append(Device(handle, pynvml.nvmlDeviceGetIndex(card), name))
+            except pynvml.NVMLError as error:
+                reason = f"NVML cannot open {name} ({error})"
+    if not found:
+        raise Unavailable(reason)
+    return found
+
+
+def visible(found: list[Device]) -> list[str]:
+    """The UUIDs of those that CUDA would show to a child of this process."""
+    return visible_gpus([device.identity for device in found], os.environ)

@@ -1,0 +1,85 @@
+"""What the monitor hands back. Times are monotonic ns; in an array, NaN is unknown."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, field
+
+SENSORS = (
+    "energy_j",
+    "power_w",
+    "utilization_percent",
+    "temperature_c",
+    "sm_clock_mhz",
+    "memory_clock_mhz",
+    "throttle_reasons",
+)
+
+
+def _times() -> array[int]:
+    return array("q")
+
+
+def _values() -> array[float]:
+    return array("d")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuIdentity:
+    #: As nvidia-smi counts.
+    index: int
+    uuid: str
+    name: str | None = None
+    pci_address: tuple[int, int, int] | None = None
+    total_bytes: int | None = None
+    #: Of NVML's memory call. Version 1 counts the driver's reservation as used.
+    memory_version: int = 2
+    max_sm_clock_mhz: int | None = None
+    peak_bandwidth_bytes_per_s: float | None = None
+
+
+@dataclass
+class GpuTrack:
+    """One GPU's part of the readings."""
+
+    identity: GpuIdentity
+    #: The device's level before the worker started. None for a server that was running already.
+    baseline_bytes: int | None = None
+    loaded_bytes: int | None = None
+    used_bytes: array[float] = field(default_factory=_values)
+    sensors: dict[str, array[float]] = field(default_factory=lambda: {name: _values() for name in SENSORS})
+    #: What the driver lists for the engine's processes, where it lists them.
+    own_loaded_bytes: int | None = None
+    own_peak_bytes: int | None = None
+    #: The evidence that the engine did not have the GPU to itself.
+    shared: str = ""
+    #: Others took or gave back memory, so the device's level says nothing about the engine.
+    disturbed: bool = False
+    memory_error: str = ""
+
+
+@dataclass
+class GpuReadings:
+    #: The GPUs that the engine used.
+    tracks: list[GpuTrack] = field(default_factory=list)
+    #: Why there are none.
+    absent: str = ""
+    #: Of a run of equal samples, only the first and the last are kept.
+    memory_ns: array[int] = field(default_factory=_times)
+    sensor_ns: array[int] = field(default_factory=_times)
+
+
+@dataclass
+class HostReadings:
+    host_ns: array[int] = field(default_factory=_times)
+    host_bytes: array[float] = field(default_factory=_values)
+    cpu_throttled_ms: array[float] = field(default_factory=_values)
+    loaded_bytes: int | None = None
+
+
+@dataclass
+class Readings:
+    gpu: GpuReadings
+    host: HostReadings
+    #: When the point's warm-up started. None if it never did.
+    begin_ns: int | None = None

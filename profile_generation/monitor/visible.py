@@ -1,0 +1,60 @@
+"""Which GPUs CUDA shows. NVML itself ignores CUDA_VISIBLE_DEVICES."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from profile_generation.monitor.readings import GpuIdentity
+
+
+def bare_uuid(uuid: str) -> str:
+    """torch prints a UUID without its prefix."""
+    return uuid.strip().lower().removeprefix("gpu-").removeprefix("mig-")
+
+
+def with_prefix(uuids: Sequence[str], prefix: str) -> str | None:
+    """The one UUID that starts so."""
+    bare = bare_uuid(prefix)
+    matches = [uuid for uuid in uuids if bare and bare_uuid(uuid).startswith(bare)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def visible_gpus(gpus: Sequence[GpuIdentity], environment: Mapping[str, str]) -> list[str]:
+    """UUIDs, in CUDA's order. Indices are taken in PCI order, a guess where `order_is_known` is false."""
+    cards = sorted(_cards(gpus), key=lambda gpu: (gpu.pci_address or (), gpu.index))
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return [gpu.uuid for gpu in cards]
+    by_uuid = _lists_uuids(listed)
+    found: list[str] = []
+    for entry in map(str.strip, listed.split(",")):
+        uuid = None
+        if by_uuid and _lists_uuids(entry):
+            uuid = with_prefix([gpu.uuid for gpu in gpus], entry)
+        elif not by_uuid and re.fullmatch(r"[0-9]{1,9}", entry) and int(entry) < len(cards):
+            uuid = cards[int(entry)].uuid
+        if uuid is None:  # CUDA stops at the first entry that it cannot use
+            break
+        if uuid in found:
+            return []
+        found.append(uuid)
+    return found
+
+
+def order_is_known(gpus: Sequence[GpuIdentity], environment: Mapping[str, str]) -> bool:
+    """By default CUDA numbers the fastest card first, and NVML cannot say which that is."""
+    listed = environment.get("CUDA_VISIBLE_DEVICES", "").strip()
+    return (
+        not listed[:1].isdigit()
+        or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        or len({gpu.name for gpu in _cards(gpus)}) <= 1
+    )
+
+
+def _cards(gpus: Sequence[GpuIdentity]) -> list[GpuIdentity]:
+    return [gpu for gpu in gpus if not gpu.uuid.startswith("MIG-")]
+
+
+def _lists_uuids(text: str) -> bool:
+    return text.strip().startswith(("GPU-", "MIG-"))

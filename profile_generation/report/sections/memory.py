@@ -1,0 +1,167 @@
+"""Peak memory, and the footprint: what that memory holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from profile_generation.report.table import ABSENT, GIB, Column, Table, label, size
+from profile_generation.store.schema.memory import GpuMemory
+from profile_generation.store.schema.run import Point, Run
+
+_PARTS = {
+    "weights_bytes": "weights",
+    "kv_pool_bytes": "KV pool",
+    "kv_used_peak_bytes": "KV in use",
+    "other_bytes": "the rest",
+    "kv_bytes_per_token": "KV per token",
+    "sessions_that_fit": "sessions that fit",
+}
+_GPU_FIGURES = (
+    "before_load_bytes",
+    "after_load_bytes",
+    "peak_bytes",
+    "weights_bytes",
+    "kv_pool_bytes",
+    "kv_used_peak_bytes",
+    "other_bytes",
+)
+_MARKS = {"estimated": "~", "engine": "*"}
+
+
+def _gib_column(name: str) -> Column:
+    def value(point: Point) -> float | None:
+        size_bytes: int | None = getattr(point.memory, f"{name}_bytes")
+        return None if size_bytes is None else size_bytes / GIB
+
+    return Column(f"{name}_gib", value, 6)
+
+
+def _per_gpu_column(name: str, cell: Callable[[GpuMemory], object]) -> Column:
+    return Column(name, lambda point: " ".join(str(cell(gpu)) for gpu in point.memory.gpus) or None)
+
+
+def _each_gib_column(name: str) -> Column:
+    def value(point: Point) -> str | None:
+        sizes = [getattr(gpu, f"{name}_bytes") for gpu in point.memory.gpus]
+        return None if None in sizes else " ".join(f"{each / GIB:.3f}" for each in sizes) or None
+
+    return Column(f"each_gpu_{name}_gib", value)
+
+
+def _kind(point: Point, name: str) -> str:
+    return point.sources.get(f"memory.{name}", "").partition(":")[0]
+
+
+def _named(point: Point, kind: str) -> str | None:
+    names = [name for name in point.memory.__struct_fields__ if name != "gpus" and _kind(point, name) == kind]
+    return " ".join(name.removesuffix("_bytes") for name in names) or None
+
+
+COLUMNS = [
+    _per_gpu_column("gpu_indices", lambda gpu: gpu.index),
+    _per_gpu_column("gpu_memory_scope", lambda gpu: gpu.scope),
+    *map(_gib_column, ("gpu_before_load", "gpu_after_load", "gpu_peak")),
+    *map(_each_gib_column, ("before_load", "after_load", "peak")),
+    *map(_gib_column, ("host_after_load", "host_peak", "weights", "kv_pool", "kv_used_peak")),
+    Column("other_memory_gib", _gib_column("other").value, 6),
+    Column("kv_bytes_per_token", lambda point: point.memory.kv_bytes_per_token, 1),
+    Column("sessions_that_fit", lambda point: point.memory.sessions_that_fit),
+    Column("kv_pool_share", lambda point: point.memory.cache_max_entry_count),
+    Column("memory_from_engine", lambda point: _named(point, "engine")),
+    Column("memory_estimated", lambda point: _named(point, "estimated")),
+]
+
+
+def tables(run: Run) -> list[Table]:
+    points = [point for point in run.points if "memory.gpu_peak_bytes" in point.sources]
+    return [table for table in (_peaks(run, points), _footprint(points), _by_gpu(points)) if table.rows]
+
+
+def source_notes(points: list[Point], names: dict[str, str]) -> list[str]:
+    """One line for each distinct estimate or absence. `names` has the words for each key of `sources`."""
+    found: dict[str, dict[str, None]] = {}
+    for key, words in names.items():
+        for point in points:
+            if ":" in (source := point.sources.get(key, "")):
+                found.setdefault(source, {})[words] = None
+    lines = []
+    for source, words_found in found.items():
+        kind, _, why = source.partition(": ")
+        lines.append(f"{_MARKS.get(kind, ABSENT)} {', '.join(words_found)}: {why}.")
+    return lines
+
+
+def marked(text: str, source: str) -> str:
+    """A cell, with a sign if it is an estimate or the engine's word."""
+    return text if text == ABSENT else _MARKS.get(source.partition(":")[0], "") + text
+
+
+def _cell(point: Point, name: str, scale: float = 1) -> str:
+    value = getattr(point.memory, name)
+    text = ABSENT if value is None else f"{value:,}" if name == "sessions_that_fit" else size(value * scale)
+    return marked(text, _kind(point, name))
+
+
+def _peaks(run: Run, points: list[Point]) -> Table:
+    points = [point for point in points if point.memory.gpus or point.memory.host_peak_bytes is not None]
+    headers = ["point", "host\nloaded", "host\npeak"]
+    rows = [[label(p), _cell(p, "host_after_load_bytes"), _cell(p, "host_peak_bytes")] for p in points]
+    notes = source_notes(points, {"memory.host_peak_bytes": "host"})
+    if not any(point.memory.gpus for point in points):
+        return Table("Memory", headers, rows, notes)
+    headers += ["GPUs", "before\nloading", "added by\nloading", "peak per\nprocess", "peak per\nGPU"]
+    headers.append("peak per node\n(extrapolated)")
+    for point, row in zip(points, rows):
+        gpus = point.memory.gpus
+        machine = next((r.hardware for r in point.repeats if r.hardware), run.environment.hardware)
+        by_process = " (by process)" if any(gpu.scope == "process" for gpu in gpus) else ""
+        row.append(",".join(str(gpu.index) for gpu in gpus) + by_process or ABSENT)
+        row += [_cell(point, f"gpu_{name}_bytes") for name in ("before_load", "after_load", "peak")]
+        row.append(_cell(point, "gpu_peak_bytes", 1 / len(gpus)) if gpus else ABSENT)
+        node_gpus = len(machine.gpus)
+        row.append(_cell(point, "gpu_peak_bytes", node_gpus / len(gpus)) if gpus and node_gpus else ABSENT)
+    notes.append(
+        "GPU peaks are the device's use above its level before loading, unless marked by process, and include "
+        "any reserved KV pool. Per node is an extrapolation: per GPU × the node's GPUs."
+    )
+    return Table("Memory", headers, rows, notes + source_notes(points, {"memory.gpu_peak_bytes": "GPU peak"}))
+
+
+def _footprint(points: list[Point]) -> Table:
+    points = [point for point in points if any(getattr(point.memory, name) is not None for name in _PARTS)]
+    rows = []
+    for point in points:
+        cells = {name: _cell(point, name) for name in _PARTS}
+        if (fraction := point.memory.kv_used_peak_fraction) is not None:
+            cells["kv_used_peak_bytes"] += f" ({fraction:.0%})"
+        share = point.memory.cache_max_entry_count
+        weights, pool, *rest = cells.values()
+        rows.append([label(point), weights, pool, ABSENT if share is None else f"{share:g}", *rest])
+    headers = [
+        "point",
+        "weights",
+        "KV pool\n(reserved)",
+        "cache\nsetting",
+        "KV in use\nat the peak",
+        "the rest",
+    ]
+    headers += ["KV per\ntoken", "sessions\nthat fit"]
+    notes = ["Totals over the engine's devices. * is the engine's word, ~ an estimate."]
+    notes += source_notes(points, {f"memory.{name}": words for name, words in _PARTS.items()})
+    return Table("Footprint", headers, rows, notes)
+
+
+def _by_gpu(points: list[Point]) -> Table:
+    rows = []
+    for point in points:
+        several = len(point.memory.gpus) > 1
+        for gpu in point.memory.gpus:
+            kinds = [_kind(point, f"gpu_{name}") for name in _GPU_FIGURES[:3]]
+            kinds += ["estimated" if several else _kind(point, name) for name in _GPU_FIGURES[3:]]
+            cells = [marked(size(getattr(gpu, name)), kind) for name, kind in zip(_GPU_FIGURES, kinds)]
+            rows.append([label(point), str(gpu.index), gpu.scope, *cells])
+    headers = ["point", "GPU", "read\nper", "before\nloading", "added by\nloading", "added at\nthe peak"]
+    headers += ["weights", "KV pool\n(reserved)", "KV in use\nat the peak", "the rest"]
+    # With one GPU a point, the other two tables already show all this.
+    detail = all(len(point.memory.gpus) <= 1 for point in points)
+    return Table("Footprint by GPU", headers, rows, source_notes(points, {"memory.gpus": "split"}), detail)
