@@ -11,7 +11,7 @@ class InputError(Exception):
 
 
 class RequestError(Exception):
-    """Fails one request under a short name, such as the engine's own status, by which failures are counted."""
+    """Fails one request under a short name, such as a status, by which failures are counted."""
 
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)

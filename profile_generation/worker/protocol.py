@@ -1,8 +1,7 @@
 """The messages between parent and worker.
 
-    Hello ← ; Load → ; Ready | Failed ← ; then, any number of times, Plan → ; Progress… Result | Failed ←
-
-Closing the channel asks the worker to shut its engine down and exit.
+Hello ← ; Load → ; Ready | Failed ← ; then, any number of times, Plan → ; Progress… Result | Failed ← ;
+Close → ; Close ←
 """
 
 from __future__ import annotations
@@ -83,6 +82,11 @@ class Failed:
     #: "input" (see `InputError`), "out_of_memory" or "error".
     kind: str
     message: str
+
+
+@dataclass
+class Close:
+    """Asks the worker to shut its engine down, and comes back once it has."""
 
 
 class Driver(Protocol):

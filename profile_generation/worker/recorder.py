@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 OK, FAILED, CANCELLED = 0, 1, 2
 #: Older TurboMind releases produce one token more than asked.
 SURPLUS_TOKENS = 1
+#: The cause of a request that went silent after its first token.
+STALLED = "stalled"
 
 
 @dataclass(eq=False)

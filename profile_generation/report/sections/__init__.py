@@ -1,1 +1,24 @@
 """One module a topic: its CSV columns and its tables."""
+
+from __future__ import annotations
+
+from profile_generation.report.sections import (
+    client,
+    energy,
+    engine,
+    explain,
+    latency,
+    memory,
+    repeats,
+    trace,
+    traffic,
+)
+from profile_generation.report.table import Column, Table
+from profile_generation.store.schema.run import Run
+
+_TOPICS = (latency, memory, energy, engine, client, traffic, repeats, explain, trace)
+COLUMNS: list[Column] = [column for topic in _TOPICS for column in topic.COLUMNS]
+
+
+def tables(run: Run) -> list[Table]:
+    return [table for topic in _TOPICS for table in topic.tables(run)]

@@ -1,0 +1,146 @@
+"""A point's status and figures, from its repeats and their files."""
+
+from __future__ import annotations
+
+import json
+
+from profile_generation.analysis import (
+    client,
+    energy,
+    engine_facts,
+    explain,
+    health,
+    latency,
+    memory,
+    repeats,
+    traffic,
+)
+from profile_generation.analysis.evidence import Evidence, Measured
+from profile_generation.settings.config import settings_of
+from profile_generation.settings.settings import Settings
+from profile_generation.settings.variants import expand
+from profile_generation.store.files import DamagedFile
+from profile_generation.store.folder import repeat_folder
+from profile_generation.store.recording import RECORDING_FILE, load_recording
+from profile_generation.store.samples import SAMPLES_FILE, load_samples
+from profile_generation.store.schema.run import Notice, Point, Run
+
+_TOPICS = (memory, energy, health, engine_facts, client, traffic, explain, repeats)
+#: What a point is, as opposed to what was found.
+_IDENTITY = (
+    "id",
+    "concurrency",
+    "rate",
+    "prompt_tokens",
+    "completion_tokens",
+    "varied",
+    "backend",
+    "max_batch_size",
+    "session_len",
+    "repeats",
+)
+
+
+def _settings_of(run: Run, point: Point) -> Settings:
+    settings = settings_of(run.command, run.settings, run.given)
+    wanted = json.dumps(point.varied, default=str)
+    return next(
+        (each for each, varied in expand(settings) if json.dumps(varied, default=str) == wanted), settings
+    )
+
+
+def load_evidence(run: Run, point: Point) -> tuple[Evidence, list[str]]:
+    """With a sentence for each file that should be there and cannot be read."""
+    measured, damaged = [], []
+    for repeat in point.repeats:
+        if repeat.status in ("pending", "interrupted"):
+            continue
+        folder, recording, samples = repeat_folder(run, point, repeat.index), None, None
+        try:
+            if repeat.metrics.requests_ok is not None or (folder / RECORDING_FILE).exists():
+                recording = load_recording(folder)
+        except DamagedFile as error:
+            damaged.append(str(error))
+        try:
+            if repeat.memory.host_peak_bytes is not None or (folder / SAMPLES_FILE).exists():
+                samples = load_samples(folder)
+        except DamagedFile as error:
+            damaged.append(str(error))
+        measured.append(Measured(repeat, recording, samples))
+    return Evidence(_settings_of(run, point), measured), damaged
+
+
+def summarize(run: Run, point: Point) -> None:
+    """Bring the point up to date with its repeats."""
+    evidence, damaged = load_evidence(run, point)
+    _fill(point, evidence)
+    point.warnings += [
+        Notice("damaged_file", f"{each}, so that repeat is left out of the figures.") for each in damaged
+    ]
+
+
+def recompute(run: Run) -> list[str]:
+    """Compute every figure again. A point with a damaged file, which is named, keeps its saved figures."""
+    all_damaged = []
+    for point in run.points:
+        evidence, damaged = load_evidence(run, point)
+        all_damaged += damaged
+        if not damaged:
+            _fill(point, evidence)
+    return all_damaged
+
+
+def _blank(point: Point) -> Point:
+    return Point(**{name: getattr(point, name) for name in _IDENTITY})
+
+
+def _fill(point: Point, evidence: Evidence) -> None:
+    blank = _blank(point)
+    for name in Point.__struct_fields__:
+        setattr(point, name, getattr(blank, name))
+    # A failure outranks a repeat that is still to come.
+    unfinished = sorted((r for r in point.repeats if r.status != "ok"), key=lambda r: r.status == "pending")
+    point.status, point.error = (unfinished[0].status, unfinished[0].error) if unfinished else ("ok", None)
+    point.warnings = [warning for repeat in point.repeats for warning in repeat.warnings]
+    if not evidence.measured:
+        return
+    point.metrics = latency.metrics(evidence.recordings)
+    for each in evidence.measured:
+        alone, its_own = _blank(point), Evidence(evidence.settings, [each])
+        alone.metrics = point.metrics if len(evidence.measured) == 1 else latency.metrics(its_own.recordings)
+        memory.annotate(alone, its_own)
+        each.repeat.metrics, each.repeat.memory = alone.metrics, alone.memory
+    _note_latency_sources(point, evidence)
+    for topic in _TOPICS:
+        topic.annotate(point, evidence)
+    point.warnings = list(dict.fromkeys(point.warnings))
+
+
+def _note_latency_sources(point: Point, evidence: Evidence) -> None:
+    recordings, metrics = evidence.recordings, point.metrics
+    if not metrics.requests_ok:
+        why = "no request succeeded" if recordings else f"the point is {point.status}"
+    elif not all(recording.streamed for recording in recordings):
+        why = "the output was not streamed"
+    elif not metrics.ttft_ms.count:
+        why = "each reply arrived in one piece"
+    else:
+        why = "no request had a second chunk"
+    for name in latency.SAMPLES:
+        if not getattr(metrics, name).count:
+            point.sources[f"metrics.{name}"] = f"absent: {why}"
+        elif name in ("itl_ms", "tpot_ms") and any(
+            (r.fact("tokens_estimated")[r.ok] == 1).any() for r in recordings
+        ):
+            point.sources[f"metrics.{name}"] = (
+                "estimated: the server gave no count for each chunk, so its total is spread over them"
+            )
+    if point.simulated:
+        point.sources["metrics"] = "simulated: no model ran"
+    short = sum(int((r.request_output_tokens < r.request_asked_tokens)[r.ok].sum()) for r in recordings)
+    if short and metrics.requests_ok and metrics.output_tokens:
+        message = (
+            f"{short} of {metrics.requests_ok} requests ended early; the figures use the real lengths "
+            f"(mean {metrics.output_tokens / metrics.requests_ok:.1f} tokens). Compare only with runs of the same real lengths."
+        )
+        point.warnings.append(Notice("short_output", message))

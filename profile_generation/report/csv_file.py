@@ -1,0 +1,57 @@
+"""results.csv: upstream's columns first, then ours."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from profile_generation.report.sections import COLUMNS
+from profile_generation.report.table import Column
+from profile_generation.store.files import write_text
+from profile_generation.store.schema.run import Run
+
+
+def cell(value: object, decimals: int = 3) -> str:
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, float):
+        return f"{value:.{decimals}f}"
+    return " ".join(value.split()) if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _defused(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    if not text.lstrip().startswith(("=", "+", "-", "@")):
+        return text
+    try:
+        return text if math.isfinite(float(text)) else "'" + text
+    except ValueError:
+        return "'" + text
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows(
+        [_defused(value if isinstance(value, str) else cell(value)) for value in row] for row in rows
+    )
+    return text.getvalue()
+
+
+def _axis_column(key: str) -> Column:
+    return Column(
+        key, lambda point: repr(value) if isinstance(value := point.varied.get(key), float) else value
+    )
+
+
+def write_results(run: Run, path: Path) -> None:
+    columns = [*COLUMNS, Column("model", lambda point: point.varied.get("model", run.settings.get("model")))]
+    fixed = {column.name for column in columns}
+    axes = dict.fromkeys(key for point in run.points for key in point.varied if key not in fixed)
+    columns += map(_axis_column, axes)
+    rows = [[cell(column.value(point), column.decimals) for column in columns] for point in run.points]
+    write_text(path, csv_text([[column.name for column in columns], *rows]))

@@ -1,0 +1,142 @@
+"""What a user reads after each point and at the end."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from profile_generation.report import sections
+from profile_generation.report.console import note, plain, say, write
+from profile_generation.report.sections.latency import SIMULATED, failures_text, gib_per_gpu
+from profile_generation.report.table import ABSENT, Table, label
+from profile_generation.store.folder import LOG_FILE, RESULTS_FILE, RUN_FILE, repeat_folder
+from profile_generation.store.schema.latency import Distribution, Metrics
+from profile_generation.store.schema.run import Point, Repeat, Run
+
+__all__ = ["note", "print_point", "print_run", "print_tables", "say"]
+
+
+def print_tables(tables: Iterable[Table]) -> None:
+    for table in tables:
+        if not table.detail:
+            write(sys.stdout, _rendered(table))
+
+
+def _rendered(table: Table) -> str:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table as RichTable
+    from rich.text import Text
+
+    grid = RichTable(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0)
+    )
+    for index, header in enumerate(table.headers):
+        is_text = index == 0 or any(row[index][:1].isalpha() for row in table.rows)
+        grid.add_column(
+            Text(plain(header)),
+            justify="left" if is_text else "right",
+            overflow="fold",
+            max_width=None if index == 0 else 80,
+        )
+    for row in table.rows:
+        grid.add_row(*(Text(plain(text)) for text in row))
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
+    text = io.StringIO()
+    # Wide enough that no figure is ever cut or folded; the terminal wraps what does not fit.
+    console = Console(file=text, width=1000, force_terminal=is_terminal, highlight=False)
+    console.print(Text("\n" + plain(table.title), style="bold"))
+    if table.rows:
+        console.print(grid)
+    width = shutil.get_terminal_size((120, 24)).columns
+    for line in table.notes:
+        console.print(Text(plain(line), style="dim"), width=width)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _seconds(*values_ms: float | None) -> str:
+    return ", ".join(ABSENT if value is None else f"{value / 1e3:.6f}s" for value in values_ms)
+
+
+def _range(found: Distribution) -> str:
+    return _seconds(found.min, found.max, found.mean)
+
+
+def _summary(run: Run, point: Point, metrics: Metrics) -> list[str]:
+    """Under the names that upstream's script prints."""
+    itl, ok = metrics.itl_ms, metrics.requests_ok or 1
+    rounds = (
+        f", test_round: {run.settings['test_round']}" if run.command == "sweep" and point.rate is None else ""
+    )
+    estimate = " (estimated)" if point.sources.get("metrics.itl_ms", "").startswith("estimated") else ""
+    return [
+        f"total time: {metrics.duration_s:.3f}s",
+        f"concurrency: {point.concurrency or metrics.peak_concurrency}{rounds}",
+        f"input_tokens: {(metrics.input_tokens or 0) / ok:.10g}, output_tokens: {round((metrics.output_tokens or 0) / ok, 1):.10g}",
+        f"first_token latency(min, max, ave): {_range(metrics.ttft_ms)}",
+        f"total_token latency(min, max, ave): {_range(metrics.e2e_ms)}",
+        f"token_latency percentiles(50%,75%,95%,99%)(s): {_seconds(itl.p50, itl.p75, itl.p95, itl.p99)}{estimate}",
+        f"throughput(output): {metrics.output_tok_per_s:.2f} token/s, throughput(total): {metrics.total_tok_per_s:.2f} token/s",
+    ]
+
+
+def print_point(run: Run, point: Point, repeat: Repeat, said: set[str]) -> None:
+    """`said` keeps what is true of every point from being repeated."""
+    heading = label(point) + (
+        f", repeat {repeat.index + 1} of {len(point.repeats)}" if len(point.repeats) > 1 else ""
+    )
+    engine = (
+        " ".join(filter(None, (repeat.engine.name, repeat.engine.version)))
+        if repeat.engine
+        else point.backend
+    )
+    lines = []
+    if repeat.metrics.duration_s:
+        lines += _summary(run, point, repeat.metrics)
+    if repeat.metrics.requests_failed:
+        lines.append(
+            f"requests: {repeat.metrics.requests_ok} succeeded, {repeat.metrics.requests_failed} failed ({failures_text(point)})"
+        )
+    if repeat.error:
+        lines += [
+            *f"error: {repeat.error}".splitlines(),
+            f"log: {_shown(repeat_folder(run, point, repeat.index) / LOG_FILE)}",
+        ]
+    once = [f"warning ({warning.code}): {warning.message}" for warning in point.warnings]
+    if (gib := gib_per_gpu(point)) is not None:
+        lines.append(f"mem(GB): {gib:.2f}")
+    elif repeat.engine and (why := point.sources.get("memory.gpu_peak_bytes")):
+        once.insert(0, f"mem(GB) is empty: {why.removeprefix('absent: ')}")
+    lines += [line for line in once if line not in said]
+    said.update(once)
+    say("\n  ".join([f"{heading}: {repeat.status} [{SIMULATED if point.simulated else engine}]", *lines]))
+
+
+def _shown(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def print_run(run: Run, csv_copy: str | None = None) -> None:
+    print_tables(sections.tables(run))
+    problems: dict[str, list[str]] = {}
+    for point in run.points:
+        found = [f"{point.status}: {point.error.splitlines()[0]}"] if point.error else []
+        for problem in dict.fromkeys(found + [f"warning {warning.code}" for warning in point.warnings]):
+            problems.setdefault(problem, []).append(label(point))
+    if problems:
+        say("")
+    for problem, labels in problems.items():
+        where = "every point" if len(labels) == len(run.points) > 1 else ", ".join(labels[:6])
+        more = f" and {len(labels) - 6} more" if len(run.points) > len(labels) > 6 else ""
+        say(f"{where}{more}: {problem}")
+    folder = Path(run.path)
+    files = [
+        name for name in ("report.html", RESULTS_FILE, RUN_FILE, "config.yaml") if (folder / name).exists()
+    ]
+    say(f"\nSaved in {_shown(folder)}: {', '.join(files)}, and logs and recordings under points/")
+    if csv_copy and Path(csv_copy).is_file():
+        say(f"CSV: {csv_copy}")

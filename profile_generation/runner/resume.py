@@ -1,0 +1,99 @@
+"""Whether a folder may take a run: empty for a new one, or holding the same run for `--resume`."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from profile_generation.errors import UsageError
+from profile_generation.settings.config import saved_form
+from profile_generation.settings.config_file import read_config
+from profile_generation.settings.option import flag
+from profile_generation.settings.settings import OPTIONS, Settings, known_name, make_settings, parse_value
+from profile_generation.store.folder import RUN_FILE, load_run
+from profile_generation.store.schema.run import Point, Run
+
+
+def saved_run(settings: Settings) -> Run | None:
+    """The run that `--resume` goes on with; None for a new one."""
+    if settings.out is None or not Path(settings.out, RUN_FILE).is_file():
+        return None
+    if settings.resume:
+        return load_run(settings.out)
+    if _never_loaded(load_run(settings.out)):
+        return None
+    raise UsageError(
+        f"{settings.out} already holds a run. Add --resume to go on with it, or choose another --out."
+    )
+
+
+def _never_loaded(run: Run) -> bool:
+    """It ended at a mistyped model or the like, and holds nothing to lose."""
+    tried = [repeat for point in run.points for repeat in point.repeats if repeat.status != "pending"]
+    return len(tried) == 1 and tried[0].status == "failed" and tried[0].engine is None
+
+
+def with_seed(settings: Settings, saved: Run | None, uses_server: bool) -> Settings:
+    """A server keeps its cache between runs, so there each run gets prompts of its own."""
+    if "seed" in settings.given:
+        return settings
+    seed = saved.settings.get("seed") if saved else secrets.randbelow(2**31) if uses_server else 0
+    return dataclasses.replace(settings, seed=seed)
+
+
+def check_same_settings(saved: Run, settings: Settings) -> None:
+    if saved.command != settings.command:
+        raise UsageError(
+            f"{settings.out} holds a run of {saved.command}, not {settings.command}. Choose another --out."
+        )
+    _refuse(
+        [
+            f"{'MODEL' if name == 'model' else flag(name)} was {saved.settings[name]!r}, now {value!r}"
+            for name, value in saved_form(settings).items()
+            if OPTIONS[name].affects_results and saved.settings.get(name, value) != value
+        ]
+    )
+
+
+def check_same_engine(saved: Point, planned: Point) -> None:
+    """What `auto` and the sizing rules make of the same flags can change, too."""
+    names = ("backend", "max_batch_size", "session_len")
+    _refuse(
+        [
+            f"{flag(name)} was {getattr(saved, name)}, now {getattr(planned, name)}"
+            for name in names
+            if getattr(saved, name) != getattr(planned, name)
+        ]
+    )
+
+
+def _refuse(differences: list[str]) -> None:
+    if differences:
+        raise UsageError(
+            f"--resume would mix results of different settings: {'; '.join(differences)}. "
+            "Use the saved settings (give only --resume and --out), or choose another --out."
+        )
+
+
+def gather_settings(command: str, given: Mapping[str, Any], config: str | None) -> Settings:
+    """`given` wins over the config file. `--resume` without a model takes the run's own settings."""
+    raw = read_config(config, command) if config else {}
+    for key, value in given.items():
+        name = known_name(key, command)
+        if name in ("engine_option", "vary") and raw.get(name) and value:
+            value = parse_value(name, raw[name]) | parse_value(name, value)
+        if value is not None:
+            raw[name] = value
+    settings = make_settings(command, raw)
+    if settings.resume and settings.out and not settings.model:
+        saved = load_run(settings.out)
+        kept = {
+            name: saved.settings[name]
+            for name in saved.given
+            if name != "redo" and saved.settings.get(name) != []
+        }
+        return make_settings(saved.command, kept | raw)
+    return settings

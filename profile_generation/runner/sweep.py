@@ -1,0 +1,274 @@
+"""A run in progress: which jobs are left, and saving each as it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import platform
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from profile_generation import __version__
+from profile_generation.analysis.point import summarize
+from profile_generation.errors import UsageError
+from profile_generation.plan.spec import PointSpec
+from profile_generation.report.console import note
+from profile_generation.report.html.page import write_html
+from profile_generation.report.progress import Display
+from profile_generation.report.terminal import print_point, print_run
+from profile_generation.report.throughput_csv import append_throughput
+from profile_generation.runner import interrupts, outputs
+from profile_generation.runner.gpus import chosen_gpus, hardware
+from profile_generation.runner.job import Job, Outcome
+from profile_generation.runner.resume import check_same_engine, check_same_settings, saved_run
+from profile_generation.runner.sizing import engine_options
+from profile_generation.runner.station import Station
+from profile_generation.settings.config import CONFIG_FILE, config_text, saved_form
+from profile_generation.settings.settings import Settings
+from profile_generation.store.files import write_text
+from profile_generation.store.folder import LOG_FILE, locked, new_folder, repeat_folder
+from profile_generation.store.schema.run import Environment, Notice, Point, Repeat, Run
+
+
+class Sweep:
+    def __init__(
+        self, settings: Settings, run: Run, sizing: Sequence[PointSpec], gpus: tuple[str, ...] | None
+    ) -> None:
+        self.settings, self.run = settings, run
+        self.display = Display()
+        self.station = Station()
+        self._gpus = gpus
+        self._points = {point.id: point for point in run.points}
+        # Only the largest points decide an engine's size.
+        self._sizing = [
+            max(sizing, key=lambda spec: spec.most_sessions),
+            max(sizing, key=lambda spec: spec.longest_request_tokens + spec.settings.cache_block_seq_len),
+        ]
+        #: By variant: the last failure to load, and why it is no longer tried.
+        self._load_failures: dict[str, str] = {}
+        self._given_up: dict[str, str] = {}
+        self._under_way: dict[tuple[str, int], Job] = {}
+        self._has_loaded = False
+        self._has_results = any(point.engine for point in run.points)
+        self._said: set[str] = set()
+
+    def add(self, spec: PointSpec) -> Point:
+        options = {} if spec.settings.uses_server else engine_options(spec, self._sizing)
+        point = Point(
+            id=spec.id,
+            concurrency=spec.concurrency,
+            rate=spec.rate,
+            prompt_tokens=spec.prompt_tokens,
+            completion_tokens=spec.completion_tokens,
+            varied=spec.varied,
+            backend=spec.settings.backend,
+            max_batch_size=options.get("max_batch_size"),
+            session_len=options.get("session_len"),
+            repeats=[Repeat(index=index) for index in range(spec.settings.repeat)],
+        )
+        if spec.id in self._points:
+            check_same_engine(self._points[spec.id], point)
+        else:
+            self._points[spec.id] = point
+            self.run.points.append(point)
+        return self._points[spec.id]
+
+    def jobs(self, specs: Sequence[PointSpec]) -> list[Job]:
+        """What is left to do: one pass over the grid for each repeat, so that drift spreads over all points."""
+        jobs = []
+        for index in range(self.settings.repeat):
+            for spec in specs:
+                point = self.add(spec)
+                redone = any(warning.code in self.settings.redo for warning in point.warnings)
+                repeat = point.repeats[index]
+                if (
+                    repeat.status != "ok"
+                    or redone
+                    or (spec.settings.torch_trace and index == 0 and not repeat.traces)
+                ):
+                    folder = repeat_folder(self.run, point, index)
+                    jobs.append(
+                        Job(
+                            spec,
+                            index,
+                            engine_options(spec, self._sizing),
+                            folder,
+                            self.run.resumes,
+                            self._gpus,
+                        )
+                    )
+        return jobs
+
+    def measure(self, spec: PointSpec) -> Point:
+        """Measure what is missing of one point, here and now."""
+        self.run_here(self.jobs([spec]))
+        return self._points[spec.id]
+
+    def run_here(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            if self.begin(job):
+                with self.display.watching(self._points[job.spec.id], job.repeat) as watcher:
+                    outcome = self.station.measure(job, watcher)
+                    if wants_trace(job, outcome):
+                        self.record(job, outcome)
+                        self.station.trace(job, outcome.repeat, watcher)
+                self.finish(job, outcome)
+                self.station.tidy(job, outcome)
+
+    def begin(self, job: Job) -> bool:
+        """Clear the job's place. False if it is not worth trying."""
+        point = self._points[job.spec.id]
+        reason = self._given_up.get(repr(job.spec.varied))
+        with interrupts.shielded():
+            if reason is None and point.repeats[job.repeat].status != "pending":
+                # Saved before its files go, so that run.json never speaks of files that are not there.
+                self.record(job, Outcome(Repeat(index=job.repeat)))
+            if reason is not None:
+                if point.repeats[job.repeat].status == "pending":
+                    point.repeats[job.repeat].error = reason
+                    summarize(self.run, point)
+                return False
+            shutil.rmtree(job.folder, ignore_errors=True)
+            self._under_way[job.spec.id, job.repeat] = job
+        return True
+
+    def record(self, job: Job, outcome: Outcome) -> None:
+        point = self._points[job.spec.id]
+        with interrupts.shielded():
+            self._under_way.pop((job.spec.id, job.repeat), None)
+            point.repeats[job.repeat] = outcome.repeat
+            summarize(self.run, point)
+            self._has_results |= outcome.repeat.status != "pending" and not outcome.bad_input
+            self.save()
+
+    def finish(self, job: Job, outcome: Outcome) -> None:
+        """Save and show a job's outcome. Raises UsageError if no point can work."""
+        point, repeat = self._points[job.spec.id], outcome.repeat
+        self._note_engine_change(point, repeat)
+        with interrupts.shielded():
+            self.record(job, outcome)
+            if self.settings.command == "throughput" and self.settings.csv and point.status == "ok":
+                self._append_csv(point, Path(self.settings.csv))
+        self.display.job_done()
+        if outcome.bad_input and not self._has_loaded:
+            raise UsageError(f"{repeat.error}\nThe log is {job.folder / LOG_FILE}")
+        print_point(self.run, point, repeat, self._said)
+        self._has_loaded |= not outcome.load_failed
+        self._watch_loading(repr(job.spec.varied), repeat.error if outcome.load_failed else None)
+
+    def save(self) -> None:
+        # An earlier run's CSV is kept until this run has something to put in its place.
+        copied = self._has_results and self.settings.command != "throughput"
+        with interrupts.shielded():
+            outputs.save(self.run, self.settings.csv if copied else None)
+
+    def mark_interrupted(self) -> None:
+        for job in list(self._under_way.values()):
+            cut = Repeat(
+                index=job.repeat, status="interrupted", error="the sweep was stopped. Go on with --resume."
+            )
+            self.record(job, Outcome(cut, bad_input=True))
+
+    def _append_csv(self, point: Point, path: Path) -> None:
+        try:
+            append_throughput(self.run, [point], path)
+        except OSError as error:
+            note(f"warning: cannot append to {path}: {error.strerror}. The figures are in the run folder.")
+
+    def _note_engine_change(self, point: Point, repeat: Repeat) -> None:
+        for other in self.run.points if self.run.resumes and repeat.engine else ():
+            if (
+                other.varied == point.varied
+                and other.engine
+                and repeat.engine
+                and other.engine.version != repeat.engine.version
+            ):
+                message = (
+                    f"measured on {repeat.engine.name} {repeat.engine.version}, but {other.id} on {other.engine.version}. "
+                    "Start a new run to compare rows."
+                )
+                repeat.warnings.append(Notice("engine_changed", message))
+                return
+
+    def _watch_loading(self, variant: str, error: str | None) -> None:
+        # Pids, sizes and addresses differ between two occurrences of one failure.
+        failure = re.sub(r"0x[0-9a-f]+|\d+", "#", error.splitlines()[0]) if error else ""
+        if error and self._load_failures.get(variant) == failure:
+            self._given_up[variant] = (
+                f"not run, because loading failed twice in the same way: {error.splitlines()[0]}"
+            )
+            note(
+                "The same load failure twice: the other points of this engine are left out. Mend it, then use --resume."
+            )
+        self._load_failures[variant] = failure
+
+
+def wants_trace(job: Job, outcome: Outcome) -> bool:
+    return job.spec.settings.torch_trace and job.repeat == 0 and outcome.repeat.status in ("ok", "partial")
+
+
+@contextlib.contextmanager
+def open_sweep(
+    settings: Settings, specs: Sequence[PointSpec], largest: Sequence[PointSpec] = ()
+) -> Iterator[Sweep]:
+    """However it is left, no process stays behind, and the run is saved and reported."""
+    outputs.check_csv(settings)
+    gpus = None if settings.ray else chosen_gpus(settings)
+    folder = Path(settings.out) if settings.out else new_folder(settings.model)
+    with locked(folder):
+        sweep = Sweep(settings, _open_run(settings, folder), [*specs, *largest], gpus)
+        for spec in specs:
+            sweep.add(spec)
+        try:
+            write_text(folder / CONFIG_FILE, config_text(settings))
+            sweep.save()
+        except (OSError, outputs.CannotSave) as error:
+            raise UsageError(
+                f"cannot write the run folder {folder}: {error}. Choose another --out."
+            ) from None
+        if (
+            settings.csv
+            and settings.command != "throughput"
+            and Path(settings.csv).is_file()
+            and not settings.resume
+        ):
+            note(f"{settings.csv} will be overwritten; each run keeps its own copy in its folder.")
+        try:
+            with contextlib.closing(sweep.display), contextlib.closing(sweep.station):
+                yield sweep
+        except KeyboardInterrupt:
+            with interrupts.shielded():
+                sweep.mark_interrupted()
+                _conclude(sweep)
+            raise
+        _conclude(sweep)
+
+
+def _open_run(settings: Settings, folder: Path) -> Run:
+    if run := saved_run(settings):
+        check_same_settings(run, settings)
+        run.resumes += 1
+        run.given = sorted(settings.given)
+        run.settings = saved_form(settings)
+        return run
+    started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    return Run(
+        command=settings.command,
+        settings=saved_form(settings),
+        given=sorted(settings.given),
+        environment=Environment(
+            version=__version__, python=platform.python_version(), started=started, hardware=hardware()
+        ),
+        path=str(folder.absolute()),
+    )
+
+
+def _conclude(sweep: Sweep) -> None:
+    sweep.save()
+    try:
+        write_html(sweep.run)
+    except OSError as error:
+        note(f"warning: cannot write report.html: {error.strerror}. `report` makes it again.")
+    print_run(sweep.run, sweep.settings.csv)

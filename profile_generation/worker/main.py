@@ -1,0 +1,92 @@
+"""The worker's side of the protocol."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import faulthandler
+import os
+import platform
+import signal
+import socket
+import sys
+import threading
+import traceback
+
+from profile_generation.worker.channel import Channel
+from profile_generation.worker.engines.registry import open_driver
+from profile_generation.worker.failures import InputError, describe, is_out_of_memory
+from profile_generation.worker.interpreter import quiet_window, window_facts
+from profile_generation.worker.plan import Plan
+from profile_generation.worker.protocol import Close, Driver, Failed, Hello, Load, Progress, Result
+from profile_generation.worker.recorder import Recorder
+
+PROGRESS_PERIOD_S = 0.25
+TASKS_SHOWN = 20
+
+
+def serve(socket_fd: int) -> None:
+    os.set_inheritable(socket_fd, False)
+    channel = Channel(socket.socket(fileno=socket_fd))
+    _show_stacks_on_signal()
+    driver = None
+    try:
+        channel.send(Hello(os.getpid()))
+        load = channel.receive()
+        assert isinstance(load, Load)
+        try:
+            driver = open_driver(load)
+            ready = driver.ready()
+            ready.process.update(python=platform.python_version(), **window_facts())
+            channel.send(ready)
+            while isinstance(plan := channel.receive(), Plan):
+                channel.send(_run(driver, plan, channel))
+        except BaseException as error:  # engines call exit(), too
+            traceback.print_exc()
+            channel.send(_failure(error))
+        if driver is not None:
+            try:
+                driver.close()
+            except BaseException:
+                traceback.print_exc()  # the measurements are complete, and stand
+        channel.send(Close())
+    except (EOFError, ConnectionError):
+        os._exit(1)  # the parent is gone
+
+
+def _run(driver: Driver, plan: Plan, channel: Channel) -> Result:
+    recorder, finished = Recorder(), threading.Event()
+
+    def report_progress() -> None:
+        with contextlib.suppress(OSError):
+            while not finished.wait(PROGRESS_PERIOD_S):
+                channel.send(Progress(recorder.tokens(), len(recorder.done), len(recorder.in_flight)))
+
+    reporter = threading.Thread(target=report_progress, name="progress", daemon=True)
+    reporter.start()
+    try:
+        with quiet_window(recorder):
+            start_ns = driver.run(plan, recorder)
+    finally:
+        finished.set()
+        reporter.join()
+    return Result(start_ns, recorder.done, recorder.series)
+
+
+def _failure(error: BaseException) -> Failed:
+    if isinstance(error, InputError):
+        return Failed("input", describe(error))
+    return Failed("out_of_memory" if is_out_of_memory(error) else "error", describe(error))
+
+
+def _show_stacks_on_signal() -> None:
+    """SIGUSR1 writes every thread's stack, even while one holds the interpreter lock, then the tasks'."""
+
+    def show_tasks(*_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # no loop is running
+            for task in list(asyncio.all_tasks())[:TASKS_SHOWN]:
+                task.print_stack(file=sys.stderr)
+
+    signal.signal(signal.SIGUSR1, show_tasks)
+    faulthandler.register(signal.SIGUSR1, all_threads=True, chain=True)
+    faulthandler.enable()
