@@ -1,0 +1,206 @@
+"""What differs between two runs besides their results."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from profile_generation.analysis.compare.result import Difference
+from profile_generation.analysis.compare.side import Side
+from profile_generation.settings.option import flag
+from profile_generation.settings.settings import OPTIONS
+from profile_generation.store.schema.run import Point, Run
+
+#: Some TurboMind releases make one token more than asked, which is under this from 100 tokens on.
+_TOKENS_TOLERANCE = 0.01
+#: A pool that is a share of free memory moves a little from one load to the next.
+_CAPACITY_TOLERANCE = 0.02
+_DISTURBED = ("gpu_shared", "client_bound", "throttled")
+#: Settings that the points themselves or an entry of the unfair list already show.
+_SHOWN_ELSEWHERE = {
+    *("concurrency", "rate", "prompt_tokens", "completion_tokens", "vary", "variants", "variant", "backend"),
+    *("max_batch_size", "top_k", "top_p", "temperature", "enable_prefix_caching", "model_footprint"),
+}
+_UNKNOWN = "not recorded"
+
+
+def mean_tokens(point: Point) -> tuple[float, float] | None:
+    """In and out, for each request that succeeded. Upstream's CSV has only what was asked for."""
+    found = point.metrics
+    if found.requests_ok and found.input_tokens is not None and found.output_tokens is not None:
+        return found.input_tokens / found.requests_ok, found.output_tokens / found.requests_ok
+    if point.prompt_tokens is None or point.completion_tokens is None:
+        return None
+    return point.prompt_tokens, point.completion_tokens
+
+
+def equal_tokens(a: Point, b: Point) -> bool:
+    of_a, of_b = mean_tokens(a), mean_tokens(b)
+    if of_a is None or of_b is None:
+        return False
+    return all(math.isclose(x, y, rel_tol=_TOKENS_TOLERANCE) for x, y in zip(of_a, of_b))
+
+
+@dataclass
+class _View:
+    """One point of one run. Each method describes it in one respect, or gives None."""
+
+    run: Run
+    point: Point
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        variant = (self.run.settings.get("variants") or {}).get(self.point.varied.get("variant"), {})
+        return {**self.run.settings, **variant, **self.point.varied}
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        return self.point.engine.settings if self.point.engine else {}
+
+    def tokens(self) -> str | None:
+        found = mean_tokens(self.point)
+        return "{:.6g} in, {:.6g} out".format(*found) if found else None
+
+    def max_batch_size(self) -> str | None:
+        found = self.resolved.get("max_batch_size") or self.point.max_batch_size
+        return str(found) if found else None
+
+    def capacity_tokens(self) -> float | None:
+        memory = self.point.memory
+        if memory.kv_capacity_tokens:
+            return memory.kv_capacity_tokens
+        if memory.kv_pool_bytes and memory.kv_bytes_per_token:
+            return memory.kv_pool_bytes / memory.kv_bytes_per_token
+        return None
+
+    def capacity(self) -> str | None:
+        if tokens := self.capacity_tokens():
+            return f"{tokens:,.0f} tokens"
+        pool_bytes = self.point.memory.kv_pool_bytes
+        return f"{pool_bytes:,} bytes" if pool_bytes else None
+
+    def sampling(self) -> str | None:
+        names = ("top_k", "top_p", "temperature")
+        body = self.settings.get("extra_body")
+        values = {**self.settings, **(body if isinstance(body, dict) else {})}
+        if "top_k" not in values:
+            return None
+        if values["top_k"] == 1 or values.get("temperature") == 0:
+            return "greedy"
+        return ", ".join(f"{name} {_text(values.get(name))}" for name in names)
+
+    def prefix_caching(self) -> str | None:
+        facts, prompted = self.point.engine_facts, self.point.metrics.input_tokens
+        if facts and facts.cached_tokens and prompted and facts.cached_tokens / prompted >= 0.005:
+            return f"on, {facts.cached_tokens / prompted:.0%} of prompt tokens cached"
+        if self.point.backend == "openai":
+            return "the server's own"
+        enabled = self.resolved.get("enable_prefix_caching", self.settings.get("enable_prefix_caching"))
+        return None if enabled is None else "on" if enabled else "off"
+
+    def hardware(self) -> str | None:
+        machines = [repeat.hardware or self.run.environment.hardware for repeat in self.point.repeats]
+        cpus = sorted({f"{each.cpu} ({each.cpu_count} CPUs)" for each in machines if each.cpu})
+        used = self.point.memory.gpus
+        # Where it is not known which cards served, the node's stand in for them.
+        on_cpu = self.point.engine and self.point.engine.gpu_uuids == []
+        cards = used or ([] if on_cpu or not machines else machines[0].gpus)
+        names = Counter(card.name or "GPU" for card in cards)
+        return ", ".join([*(f"{count} × {name}" for name, count in sorted(names.items())), *cpus]) or None
+
+    def transport(self) -> str:
+        return "HTTP" if self.point.backend == "openai" else "in process"
+
+    def simulated(self) -> str:
+        return "simulated" if self.point.simulated else "real"
+
+    def disturbances(self) -> str:
+        return (
+            ", ".join(sorted({each.code for each in self.point.warnings if each.code in _DISTURBED}))
+            or "none"
+        )
+
+    def others(self) -> dict[str, Any]:
+        engine, hardware = self.point.engine, self.run.environment.hardware
+        own = {
+            flag(name): value
+            for name, value in self.settings.items()
+            if name not in _SHOWN_ELSEWHERE and (name not in OPTIONS or OPTIONS[name].affects_results)
+        }
+        return {
+            "backend": self.point.backend,
+            "engine": f"{engine.name} {engine.version or ''}".strip() if engine else None,
+            "variant": self.point.varied.get("variant"),
+            **own,
+            # What the engine resolved stands in place of the flag of the same name.
+            **{flag(name): value for name, value in self.resolved.items() if name not in _SHOWN_ELSEWHERE},
+            "driver": hardware.driver,
+            "profile_generation": self.run.environment.version,
+        }
+
+
+_UNFAIR: dict[str, Callable[[_View], str | None]] = {
+    "real token counts": _View.tokens,
+    "max_batch_size": _View.max_batch_size,
+    "KV capacity": _View.capacity,
+    "sampling": _View.sampling,
+    "prefix caching": _View.prefix_caching,
+    "hardware": _View.hardware,
+    "in-process or HTTP": _View.transport,
+    "simulated or real": _View.simulated,
+    "disturbances": _View.disturbances,
+}
+
+
+def _text(value: object) -> str:
+    if value is None:
+        return "not set"
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False)
+
+
+class Differences:
+    """Gathers them point by point, and lists each once with the points that it concerns."""
+
+    def __init__(self, a: Side, b: Side) -> None:
+        self._a, self._b = a, b
+        self._unfair: dict[tuple[str, str, str], list[int]] = {}
+        self._other: dict[tuple[str, str, str], list[int]] = {}
+
+    def add(self, position: int, point_a: Point, point_b: Point) -> None:
+        a, b = _View(self._a.run, point_a), _View(self._b.run, point_b)
+        any_csv = self._a.from_csv or self._b.from_csv
+        found = {what: (describe(a), describe(b)) for what, describe in _UNFAIR.items()}
+        if math.isclose(a.capacity_tokens() or 0, b.capacity_tokens() or -1, rel_tol=_CAPACITY_TOLERANCE):
+            del found["KV capacity"]
+        for what, (of_a, of_b) in found.items():
+            if of_a != of_b and not (any_csv and None in (of_a, of_b)):
+                self._unfair.setdefault((what, of_a or _UNKNOWN, of_b or _UNKNOWN), []).append(position)
+        if any_csv:
+            of_a, of_b = (_UNKNOWN if side.from_csv else "recorded" for side in (self._a, self._b))
+            self._unfair.setdefault(("settings and hardware", of_a, of_b), []).append(position)
+            return
+        others_a, others_b = a.others(), b.others()
+        for what in others_a | others_b:
+            # Engines resolve different settings, and listing each that the other lacks would say nothing.
+            both = what in others_a and what in others_b
+            if (both or point_a.backend == point_b.backend) and others_a.get(what) != others_b.get(what):
+                key = (what, _text(others_a.get(what)), _text(others_b.get(what)))
+                self._other.setdefault(key, []).append(position)
+
+    @property
+    def unfair(self) -> list[Difference]:
+        order = {what: place for place, what in enumerate(_UNFAIR)}
+        return sorted(_listed(self._unfair), key=lambda each: order.get(each.what, len(order)))
+
+    @property
+    def other(self) -> list[Difference]:
+        return _listed(self._other)
+
+
+def _listed(found: dict[tuple[str, str, str], list[int]]) -> list[Difference]:
+    return [Difference(what=what, a=a, b=b, points=points) for (what, a, b), points in found.items()]

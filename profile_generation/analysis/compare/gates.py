@@ -1,0 +1,74 @@
+"""`--fail-if-worse`: which metrics are gated, and what the gate decides."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from profile_generation.analysis.compare.result import Change, Outcome, Pair
+from profile_generation.analysis.named import METRICS, metric_named
+from profile_generation.errors import UsageError
+
+GATED_BY_DEFAULT = ("output_tok_per_s", "ttft.p50", "tpot.p50")
+#: An estimate this much worse that is still not significant shows data too noisy to judge.
+BLIND_SPOT = 0.25
+_GATE = re.compile(r"(?:(.+?)\s*[:=]\s*)?(\d+\.?\d*|\.\d+)\s*%", re.ASCII)
+
+
+def parse_gates(texts: Iterable[str]) -> dict[str, float]:
+    """By metric, the share by which it may get worse. A named gate overrides the bare one."""
+    stated: dict[str | None, float] = {}
+    for text in (piece.strip() for each in texts for piece in re.split(r"(?<=%)[\s,]+(?=\S)", each)):
+        found = _GATE.fullmatch(text)
+        if not found:
+            raise UsageError(
+                f"--fail-if-worse: expected a percentage such as 5%, or a metric with one, "
+                f"such as ttft.p99:10%, got '{text[:200]}'."
+            )
+        name = metric_named(found[1]).name if found[1] else None
+        if name in stated:
+            raise UsageError(f"--fail-if-worse: {name or 'the bare percentage'} is given twice. Keep one.")
+        stated[name] = float(found[2]) / 100
+    gates = dict.fromkeys(GATED_BY_DEFAULT, stated[None]) if None in stated else {}
+    gates |= {name: share for name, share in stated.items() if name}
+    for name, share in gates.items():
+        if METRICS[name].higher_is_better and share >= 1:
+            raise UsageError(
+                f"--fail-if-worse: {name} cannot fall by {share:.0%}, so that gate could never fail. "
+                "Choose less than 100%, or name the metric, as in ttft.p50:100%."
+            )
+    return gates
+
+
+def worse_by(change: Change) -> float:
+    """As a share of A's value; negative where B is better, and 0 without a ratio."""
+    if change.ratio is None:
+        return 0.0
+    return 1 - change.ratio if METRICS[change.metric].higher_is_better else change.ratio - 1
+
+
+def decide(pairs: list[Pair]) -> Outcome:
+    """Mark each gated change and point, and return the outcome of the whole."""
+    outcomes: set[Outcome | None] = set()
+    for pair in pairs:
+        if pair.a_status == "ok" and pair.b_status != "ok":
+            pair.gate = "failed"
+        elif not pair.equal_tokens:
+            pair.gate = "undecided"
+        for change in pair.changes:
+            if change.threshold is not None:
+                change.gate = _decide(change, change.threshold) if pair.equal_tokens else "undecided"
+        outcomes |= {pair.gate, *(change.gate for change in pair.changes)}
+    if "failed" in outcomes:
+        return "failed"
+    return "passed" if "passed" in outcomes and "undecided" not in outcomes else "undecided"
+
+
+def _decide(change: Change, threshold: float) -> Outcome:
+    if change.verdict == "no detectable change" and worse_by(change) > max(threshold, BLIND_SPOT):
+        change.verdict = "too little data"
+        change.reason = "the noise could hide even this much; measure more repeats"
+    if change.verdict == "too little data":
+        return "undecided"
+    past = worse_by(change) > threshold + 1e-12  # exactly at the threshold is not past it
+    return "failed" if change.verdict == "worse" and past else "passed"

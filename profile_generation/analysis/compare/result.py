@@ -1,0 +1,77 @@
+"""The outcome of a comparison. Its field names are those of `compare --json`, and public."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Verdict = Literal["better", "worse", "no detectable change", "too little data"]
+Outcome = Literal["passed", "failed", "undecided"]
+Sample = Literal["repeat", "round"]
+
+
+class Difference(Struct, kw_only=True):
+    what: str
+    a: str
+    b: str
+    #: Positions in `Comparison.points`.
+    points: list[int] = []
+
+
+class Estimate(Struct, kw_only=True):
+    #: The mean over the samples.
+    value: float | None = None
+    samples: int = 0
+    sample: Sample | None = None
+    #: A percentile with not one whole value beyond it in each sample.
+    thin: bool = False
+
+
+class Change(Struct, kw_only=True):
+    metric: str
+    unit: str
+    a: Estimate
+    b: Estimate
+    #: B ÷ A, and its 95% interval.
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+    #: Corrected for the number of comparisons.
+    p_value: float | None = None
+    verdict: Verdict = "too little data"
+    #: Why there is too little data.
+    reason: str | None = None
+    #: The share by which a gate lets it get worse.
+    threshold: float | None = None
+    gate: Outcome | None = None
+
+
+class Pair(Struct, kw_only=True):
+    """A point of A and its match in B. Either may be missing."""
+
+    concurrency: int | None
+    rate: float | None
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    varied: dict[str, Any]
+    a_status: str
+    b_status: str
+    equal_tokens: bool = True
+    changes: list[Change] = []
+    #: Set where the gate turns on the point itself: it was lost, or its token counts differ.
+    gate: Outcome | None = None
+
+
+class Comparison(Struct, kw_only=True):
+    format_version: int = 1
+    a: str
+    b: str
+    simulated: bool
+    unfair: list[Difference]
+    #: What else differs, which may be the change under test.
+    other_differences: list[Difference]
+    points: list[Pair]
+    gate: Outcome | None = None
+    #: Files that could not be read.
+    damaged: list[str] = []

@@ -1,0 +1,129 @@
+"""One of the two runs, and the independent samples that each of its points offers."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from profile_generation.analysis import energy, latency
+from profile_generation.analysis.compare.result import Estimate, Sample
+from profile_generation.analysis.compare.upstream_csv import read_csv
+from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.named import ENERGY, Metric
+from profile_generation.analysis.point import load_evidence
+from profile_generation.analysis.repeats import too_few
+from profile_generation.store.files import DamagedFile
+from profile_generation.store.folder import load_run, repeat_folder
+from profile_generation.store.recording import Recording, load_recording
+from profile_generation.store.schema.latency import Metrics
+from profile_generation.store.schema.run import Point, Repeat, Run
+
+#: More rounds than this are taken in consecutive groups, which are also closer to independent.
+_MOST_ROUNDS = 30
+
+
+@dataclass
+class Side:
+    name: str
+    run: Run
+    from_csv: bool = False
+    damaged: list[str] = field(default_factory=list)
+    _rounds: dict[str, list[Repeat]] = field(default_factory=dict)
+
+    def measure(self, point: Point, metric: Metric) -> tuple[Estimate, list[float]]:
+        """The metric's value, and the samples that it is the mean of."""
+        if self.from_csv and metric.name.startswith(("memory.", "energy.")):
+            return Estimate(), []  # a CSV gives one GPU's share, and not the number of GPUs
+        holders: Sequence[Point | Repeat] = [repeat for repeat in point.repeats if repeat.status == "ok"]
+        sample: Sample = "repeat"
+        if len(holders) < 2:
+            holders = [point]
+            if metric.path[0] == "metrics" and (rounds := self._rounds_of(point)):
+                holders, sample = rounds, "round"
+        elif metric.name == ENERGY:
+            holders = self._with_energy(point)
+        values = [value for value in map(metric.read, holders) if value is not None]
+        if not values:
+            return Estimate(), []
+        thin = bool(metric.percent and any(too_few(metric.distribution(h), metric.percent) for h in holders))
+        # The median of a single request is that request, which is all that a round of one session has.
+        thin &= metric.percent != 50
+        return Estimate(value=statistics.fmean(values), samples=len(values), sample=sample, thin=thin), values
+
+    def _rounds_of(self, point: Point) -> list[Repeat]:
+        closed_grid = self.run.command != "throughput" and point.rate is None and point.prompt_tokens
+        if self.from_csv or not (closed_grid and point.concurrency and point.repeats):
+            return []
+        if point.id not in self._rounds:
+            try:
+                recording = load_recording(repeat_folder(self.run, point, point.repeats[0].index))
+                found = round_metrics(recording, point.concurrency)
+            except DamagedFile as error:
+                self.damaged.append(str(error))
+                found = []
+            self._rounds[point.id] = [Repeat(index=n, metrics=each) for n, each in enumerate(found)]
+        return self._rounds[point.id]
+
+    def _with_energy(self, point: Point) -> list[Point]:
+        """run.json holds energy only for the whole point, so each repeat's comes from its files."""
+        evidence, damaged = load_evidence(self.run, point)
+        self.damaged += damaged
+        singles = []
+        for each in evidence.measured:
+            singles.append(Point(id=point.id, metrics=each.repeat.metrics, memory=each.repeat.memory))
+            energy.annotate(singles[-1], Evidence(evidence.settings, [each]))
+        return singles
+
+
+def open_side(name: str) -> Side:
+    """A run folder, its run.json, or a CSV."""
+    path = Path(name).expanduser()
+    try:
+        with open(path, "rb") as file:
+            is_csv = b"{" not in file.read(16) and path.suffix.lower() != ".json"
+    except OSError:  # a folder, or something that `load_run` will name
+        is_csv = path.suffix.lower() == ".csv" and not path.is_dir()
+    return Side(name, read_csv(path), from_csv=True) if is_csv else Side(name, load_run(path))
+
+
+def round_metrics(recording: Recording, concurrency: int) -> list[Metrics]:
+    """A round is the next `concurrency` requests by start. Empty with fewer than two."""
+    rounds = len(recording.request_outcome) // concurrency
+    if rounds < 2:
+        return []
+    edges = np.linspace(0, rounds, min(rounds, _MOST_ROUNDS) + 1).astype(int) * concurrency
+    found = []
+    previous_end_ns = None
+    for first, stop in itertools.pairwise(edges):
+        part = _requests(recording, first, stop)
+        metrics, window = latency.metrics([part]), latency.window_ns(part)
+        if window is None or (previous_end_ns is not None and window[1] <= previous_end_ns):
+            return []
+        # Rounds overlap when sessions drift apart. Each gets only the time since the one before ended.
+        if previous_end_ns is not None:
+            stretch = (window[1] - window[0]) / (window[1] - previous_end_ns)
+            for name in ("output_tok_per_s", "total_tok_per_s", "requests_per_s"):
+                if (rate := getattr(metrics, name)) is not None:
+                    setattr(metrics, name, rate * stretch)
+        previous_end_ns = window[1]
+        found.append(metrics)
+    return found
+
+
+def _requests(recording: Recording, first: int, stop: int) -> Recording:
+    chunks = slice(recording.first_chunk[first], recording.last_chunk[stop - 1] + 1)
+    arrays = {
+        each.name: getattr(recording, each.name)[
+            chunks if each.name.startswith("chunk_") else slice(first, stop)
+        ]
+        for each in dataclasses.fields(recording)
+        if each.name.startswith(("request_", "chunk_"))
+    }
+    facts = {name: values[first:stop] for name, values in recording.facts.items()}
+    return dataclasses.replace(recording, **arrays, facts=facts)

@@ -1,0 +1,225 @@
+"""`--dry-run`: the points, the loads, the engine settings and the predicted memory."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from profile_generation.model.checkpoint import Checkpoint
+from profile_generation.monitor.gpus import Survey, survey
+from profile_generation.plan.spec import PointSpec
+from profile_generation.report.table import ABSENT, Table, label, size
+from profile_generation.runner import prediction as rules
+from profile_generation.runner.backends import gpus_needed
+from profile_generation.runner.gpus import chosen_gpus
+from profile_generation.runner.prediction import Prediction, Room, predict
+from profile_generation.runner.sizing import engine_options, model_loads
+from profile_generation.settings.secrets import redact
+from profile_generation.settings.settings import Settings
+from profile_generation.store.schema.run import Point
+from profile_generation.worker.engines.transformers_load import free_host_bytes
+
+_MEANINGS = {
+    rules.QUEUES: "the KV pool or max_batch_size holds fewer requests than are in flight, so some wait",
+    rules.TOO_LONG: "one request is more than the whole KV pool holds, so it fails or is cut short",
+    rules.NO_LOAD: "the weights and a KV pool do not fit; try a larger --tp or a quantized model",
+}
+
+
+@dataclass(frozen=True)
+class _Engine:
+    """One variant, and the points that run on it."""
+
+    name: str
+    specs: list[PointSpec]
+    options: dict[str, Any]
+    prediction: Prediction | None
+    notes: list[str]
+
+
+def dry_run(settings: Settings, specs: list[PointSpec]) -> list[Table]:
+    look = functools.cache(lambda: survey(chosen_gpus(settings) or ()))
+    groups = itertools.groupby(specs, key=lambda spec: spec.varied)
+    engines = [_engine(list(group), specs, look) for _, group in groups]
+    tables = [_settings_table(engines), _memory_table(engines), _points_table(settings, engines, specs)]
+    return [table for table in tables if table.rows]
+
+
+def _engine(own: list[PointSpec], specs: list[PointSpec], look: Callable[[], Survey]) -> _Engine:
+    settings = own[0].settings
+    name = label(Point(id=settings.backend, varied=own[0].varied))
+    options = {} if settings.uses_server else engine_options(own[0], specs)
+    if settings.backend not in rules.PREDICTED_BACKENDS:
+        why = {"openai": "a server sizes its own", "simulated": "the simulated engine has none"}
+        note = f"No memory is predicted: {why.get(settings.backend, 'a plug-in sizes its own')}."
+        return _Engine(name, own, options, None, [note])
+    if spread := [key for key in ("dp", "cp", "ep") if options.get(key) not in (None, 1)]:
+        note = f"No memory is predicted with --{spread[0]} above 1: how it places a model varies by release."
+        return _Engine(name, own, options, None, [note])
+    prediction = predict(settings.model, settings.backend, options, _room(settings, look))
+    return _Engine(name, own, options, prediction, _notes(settings, prediction))
+
+
+def _room(settings: Settings, look: Callable[[], Survey]) -> Room | None:
+    count, on_cpu = gpus_needed(settings), settings.device == "cpu"
+    if settings.gpu_memory and not on_cpu:
+        return Room(settings.gpu_memory, f"{count} × {size(settings.gpu_memory)}, as --gpu-memory says")
+    if settings.ray or settings.device not in (None, "cuda", "cpu"):
+        return None
+    chosen = chosen_gpus(settings) if settings.gpus else None
+    cards = [gpu for uuid in chosen for gpu in look().gpus if gpu.uuid == uuid] if chosen else look().visible
+    if settings.backend == "transformers" and (on_cpu or not (cards or settings.device)):
+        free = free_host_bytes()
+        note = ", since --device cpu leaves --gpu-memory nothing to size" if settings.gpu_memory else ""
+        return Room(free, f"this host's {size(free)} of free memory, on the CPU{note}", on_cpu=True)
+    used = cards[: count * settings.parallel]
+    if not used or on_cpu or any(gpu.total_bytes is None for gpu in used):
+        return None
+    free = min(
+        (gpu.total_bytes or 0) - (0 if settings.wait_for_idle else gpu.used_bytes or 0) for gpu in used
+    )
+    lacking = f"it needs {count} GPUs and finds {len(used)}" if len(used) < count else None
+    names = ", ".join(dict.fromkeys(gpu.name or "GPU" for gpu in used))
+    return Room(free, f"{min(count, len(used))} × {names} with {size(free)} free", lacking=lacking)
+
+
+def _notes(settings: Settings, prediction: Prediction) -> list[str]:
+    held, room = prediction.held, prediction.room
+    notes = _model_notes(settings.model, held.checkpoint)
+    if held.draft:
+        notes += _model_notes(str(settings.speculative_draft_model), held.draft.checkpoint)
+        notes.append("The draft model's weights and KV cache are counted whole on one GPU.")
+    shape = held.checkpoint.shape
+    if shape and held.multi_token_prediction:
+        notes.append(f"Its {shape.draft_layers} multi-token prediction layers are counted.")
+    if shape and held.tp > shape.kv_heads and not shape.latent:
+        notes.append(f"tp={held.tp} exceeds its {shape.kv_heads} KV heads, so each is held more than once.")
+    if shape and shape.window and held.backend == "turbomind":
+        notes.append("TurboMind keeps the tokens that fall out of a sliding window.")
+    if prediction.obstacle:
+        notes.append(f"It will not load: {prediction.obstacle}.")
+    if room is None:
+        return [*notes, "No GPU here to predict for. Give the size of one, as in --gpu-memory 80GiB."]
+    overhead = rules.HOST_OVERHEAD_BYTES if room.on_cpu else rules.OVERHEAD_BYTES
+    what = "the libraries" if room.on_cpu else "CUDA's context and workspace on each GPU"
+    return [*notes, f"Predicted for {room.description}. Ranges allow {_range(overhead, size)} for {what}."]
+
+
+def _model_notes(model: str, checkpoint: Checkpoint) -> list[str]:
+    shape = checkpoint.shape
+    if shape is None and checkpoint.weights is None:
+        return [f"{model}: no memory is predicted, because {checkpoint.shape_absent}."]
+    facts = [f"weights {checkpoint.weights_source}"]
+    if checkpoint.quant_method:
+        facts.append(f"{checkpoint.quant_method} weights are counted as stored")
+    if shape is None:
+        facts.append(f"no KV figure, because {checkpoint.shape_absent}")
+    elif shape.latent:
+        facts.append("latent attention, whose cache every GPU holds whole")
+    elif shape.kv_heads < shape.heads:
+        facts.append(f"{shape.heads} heads share {shape.kv_heads} KV heads")
+    if shape and shape.windowed_layers:
+        facts.append(
+            f"a window of {shape.window:,} tokens in {shape.windowed_layers} of {shape.layers} layers"
+        )
+    if shape and shape.experts:
+        facts.append(f"all {shape.experts.count} experts are resident, {shape.experts.per_token} run a token")
+    return [f"{model}: {'; '.join(facts)}."]
+
+
+def _range(values: Sequence[float | None], show: Callable[[float], str]) -> str:
+    known = sorted(value for value in values if value is not None)
+    return " to ".join(dict.fromkeys(map(show, known))) if known and len(known) == len(values) else ABSENT
+
+
+def _settings_table(engines: list[_Engine]) -> Table:
+    rows = []
+    for engine in engines:
+        settings = engine.specs[0].settings
+        shown = redact("engine_option", engine.options)
+        if settings.uses_server:
+            where = {name: redact(name, getattr(settings, name)) for name in ("url", "server_cmd")}
+            shown = {name: value for name, value in where.items() if value}
+        words = " ".join(f"{name.rstrip('_')}={value}" for name, value in shown.items())
+        rows.append([engine.name, settings.backend, settings.model, words])
+    headers = ["variant", "backend", "model", "settings"]
+    first = 0 if engines and engines[0].specs[0].varied else 1
+    notes = ["Whatever is not listed keeps the engine's default."]
+    return Table("Engine settings", headers[first:], [row[first:] for row in rows], notes)
+
+
+def _memory_table(engines: list[_Engine]) -> Table:
+    rows = []
+    for engine in engines:
+        if (found := engine.prediction) is None:
+            continue
+        token_bytes = found.kv_bytes_per_token
+        pools = [found.pool_tokens(free) for free in found.free_bytes()]
+        pool_bytes = [None if tokens is None else tokens * (token_bytes or 0) for tokens in pools]
+        sizes = [size(found.weights_bytes), size(token_bytes), _range(pool_bytes, size)]
+        rows.append([engine.name, found.held.dtype, *sizes, _range(pools, "{:,}".format)])
+    headers = ["engine", "dtype", "weights", "KV a token", "KV pool", "KV pool\ntokens"]
+    notes = _merged([engine for engine in engines if engine.prediction])
+    on_cpu = all(e.prediction.room and e.prediction.room.on_cpu for e in engines if e.prediction)
+    return Table("Predicted memory" + ("" if on_cpu else ", on each GPU"), headers, rows, notes)
+
+
+def _merged(engines: list[_Engine], total: int | None = None) -> list[str]:
+    """Each note once, naming the variants where it does not hold for all."""
+    holders: dict[str, list[str]] = {}
+    for engine in engines:
+        for note in dict.fromkeys(engine.notes):
+            holders.setdefault(note, []).append(engine.name)
+    everyone = total or len(engines)
+    return [
+        note if len(names) == everyone else f"{', '.join(names)}: {note}" for note, names in holders.items()
+    ]
+
+
+def _point_row(spec: PointSpec, found: Prediction | None) -> list[str]:
+    names = ("id", "concurrency", "rate", "prompt_tokens", "completion_tokens", "varied")
+    sessions, length = spec.most_sessions, spec.longest_request_tokens
+    row = [label(Point(**{name: getattr(spec, name) for name in names})), f"{sessions:,}", f"{length:,}"]
+    if found is None:
+        return [*row, ABSENT, ABSENT]
+    token_bytes = found.kv_bytes_per_token
+    need = None if token_bytes is None else sessions * found.request_tokens(length) * token_bytes
+    verdict = " or ".join(found.verdicts(sessions, length)) or "unknown"
+    if spec.prompt_tokens is None or spec.rate is not None:  # then both factors are only upper bounds
+        return [
+            *row,
+            ABSENT if need is None else f"≤ {size(need)}",
+            verdict.replace(rules.QUEUES, "may queue"),
+        ]
+    return [*row, size(need), verdict]
+
+
+def _points_table(settings: Settings, engines: list[_Engine], specs: list[PointSpec]) -> Table:
+    rows = [_point_row(spec, engine.prediction) for engine in engines for spec in engine.specs]
+    notes = [
+        f"{verdict}: {why}." for verdict, why in _MEANINGS.items() if any(verdict in r[-1] for r in rows)
+    ]
+    if any(" or " in row[-1] for row in rows):
+        notes.append("Where there are two verdicts, the overhead decides.")
+    notes += _merged([engine for engine in engines if not engine.prediction], len(engines))
+    notes += dict.fromkeys(text for spec in specs for code, text in spec.warnings if code != "backend_auto")
+    if settings.command == "capacity":
+        notes.append("These are the ends of the search. Which points lie between depends on the results.")
+        title = "Dry run: the bounds of the capacity search"
+    else:
+        repeats = f" × {settings.repeat} repeats" if settings.repeat > 1 else ""
+        title = (
+            f"Dry run: {_counted(len(specs), 'point')}{repeats}, {_counted(model_loads(specs), 'model load')}"
+        )
+    width = 5 if any(engine.prediction for engine in engines) else 3
+    headers = ["point", "requests\nin flight", "tokens in the\nlongest", "KV need", "verdict"]
+    return Table(
+        title, headers[:width], [row[:width] for row in rows], [*notes, "Nothing was loaded or saved."]
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
