@@ -14,7 +14,7 @@ import numpy as np
 from profile_generation.analysis.explain.gaps import Gaps
 from profile_generation.analysis.explain.suspects import Suspect, suspects
 from profile_generation.analysis.latency import NS_PER_MS
-from profile_generation.store.recording import Floats, Ints
+from profile_generation.store.recording import Floats, Ints, Mask
 from profile_generation.store.samples import Samples
 from profile_generation.store.schema.explain import Stalls
 
@@ -38,6 +38,11 @@ class Attribution:
     gaps: Gaps
     #: For each cause that could be observed, what it takes of each slow gap.
     lost_ns: dict[str, Floats]
+
+    def by_main_cause(self) -> dict[str, Mask]:
+        """The slow gaps of which each cause takes the largest part."""
+        main = np.argmax(list(self.lost_ns.values()), axis=0)
+        return {cause: main == number for number, cause in enumerate(self.lost_ns)}
 
 
 def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:

@@ -8,14 +8,13 @@ import numpy as np
 
 from profile_generation.analysis.explain.gaps import Gaps
 from profile_generation.analysis.explain.spans import Spans, union
+from profile_generation.analysis.health import SLOWDOWNS
 from profile_generation.analysis.latency import NS_PER_MS
 from profile_generation.store.recording import Floats, Ints, Mask, Recording
 from profile_generation.store.samples import Samples
 
 #: Engines keep a few blocks back, so a cache that forces evictions never reads quite 100%.
-FULL_CACHE = 0.95
-#: NVML's reasons: power cap, hardware slowdown, both thermal slowdowns and the power brake.
-_THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+_NEARLY_FULL = 0.95
 #: Waits that cover more of the calm time than this are mostly spent in a queue.
 _QUEUED_SHARE = 0.25
 
@@ -37,10 +36,10 @@ def suspects(gaps: Gaps, samples: Samples | None) -> list[Suspect]:
     if "client_lag_ms" in recording.series:
         found.append(_pauses(gaps, "client_lag", *recording.series["client_lag_ms"]))
     if usage := kv_usage(recording):
-        found.append(_state(gaps, "kv_cache", usage[0], usage[1] >= FULL_CACHE))
+        found.append(_state(gaps, "kv_cache", usage[0], usage[1] >= _NEARLY_FULL))
     if samples is not None and not np.isnan(samples.throttle_reasons).all():
-        reasons = np.nan_to_num(samples.throttle_reasons).astype(np.int64)
-        throttled = np.count_nonzero(reasons & _THROTTLED, axis=1) > 0
+        reasons = np.nan_to_num(samples.throttle_reasons).astype(np.uint64).astype(np.int64)
+        throttled = np.count_nonzero(reasons & sum(SLOWDOWNS), axis=1) > 0
         found.append(_state(gaps, "gpu_throttling", samples.sensor_ns, throttled))
     if samples is not None and np.count_nonzero(~np.isnan(samples.cpu_throttled_ms)) > 1:
         found.append(_cpu_quota(gaps, samples))

@@ -1,0 +1,52 @@
+"""Points that differ only in load form a curve."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from profile_generation.report.table import label
+from profile_generation.store.schema.run import Point, Run
+
+
+@dataclass(frozen=True)
+class Curve:
+    #: What its points share, such as `128→256 tp=2`. Empty where they share only the data set.
+    name: str
+    #: Those with figures, by rising load.
+    points: list[Point]
+
+
+def load_of(point: Point) -> float:
+    return point.rate if point.rate is not None else point.concurrency or 0
+
+
+def load_words(point: Point) -> str:
+    return f"{point.rate:g} requests/s" if point.rate is not None else f"concurrency {point.concurrency}"
+
+
+def curves(run: Run) -> list[Curve]:
+    groups: dict[str, list[Point]] = {}
+    for point in run.points:
+        if point.metrics.output_tok_per_s:
+            cap = point.concurrency if point.rate is not None else None
+            name = label(msgspec.structs.replace(point, id="", rate=None, concurrency=cap))
+            groups.setdefault(name, []).append(point)
+    return [Curve(name, sorted(points, key=load_of)) for name, points in groups.items()]
+
+
+def knee(points: Sequence[Point]) -> int:
+    """Where latency turns up: the load with the most throughput for its latency (Kleinrock's power)."""
+    power = [(p.metrics.output_tok_per_s or 0) / (p.metrics.e2e_ms.p50 or float("inf")) for p in points]
+    return power.index(max(power))
+
+
+def frontier(pairs: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The pairs that no other beats on both values, by falling first value."""
+    kept: list[tuple[float, float]] = []
+    for pair in sorted(pairs, reverse=True):
+        if not kept or pair[1] > kept[-1][1]:
+            kept.append(pair)
+    return kept

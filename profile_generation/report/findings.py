@@ -1,0 +1,193 @@
+"""What a run found, in plain sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from profile_generation.analysis.explain.stalls import CAUSES
+from profile_generation.report.curves import Curve, curves, knee, load_words
+from profile_generation.report.sections.explain import NOTABLE_SHARE, efficiency_of, percent, stalls_of
+from profile_generation.report.table import figure, label
+from profile_generation.store.schema.run import Point, Run
+
+#: The most points or curves that one sentence names; the rest go in its details.
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    tone: Literal["good", "note", "warning", "bad"]
+    lead: str
+    text: str
+    details: list[str] = field(default_factory=list)
+
+
+def findings(run: Run, damaged: Sequence[str] = ()) -> list[Finding]:
+    found = [*_capacity(run), *_best(run), *_objectives(run), *_knees(curves(run))]
+    found += [*_stalls(run), *_bandwidth(run), *_failures(run)]
+    if damaged:
+        text = "Such a point keeps its saved figures, and charts leave out what cannot be read."
+        names = [sentence.replace(f"{run.path}/", "") for sentence in damaged]
+        found.append(_listing("bad", "Damaged recordings.", text, names))
+    return found + list(_warnings(run))
+
+
+def simulated_notice(run: Run) -> str | None:
+    simulated = [point for point in run.points if point.simulated]
+    if not simulated:
+        return None
+    where = "" if len(simulated) == len(run.points) else f" at {_names(simulated)}"
+    return f"Simulated results{where}: no model ran, so these figures say nothing about a real engine."
+
+
+def fastest(run: Run) -> Point | None:
+    ok = [point for point in run.points if point.status == "ok" and point.metrics.output_tok_per_s]
+    return max(ok, key=lambda point: point.metrics.output_tok_per_s or 0, default=None)
+
+
+def _listing(tone: Literal["note", "bad"], lead: str, text: str, items: Sequence[str]) -> Finding:
+    shown = [item if item.endswith(".") else f"{item}." for item in items[:_NAMED]]
+    return Finding(tone, lead, " ".join(filter(None, [*shown, text])), list(items[_NAMED:]))
+
+
+def _names(points: Sequence[Point]) -> str:
+    more = f" and {len(points) - _NAMED} more" if len(points) > _NAMED else ""
+    return ", ".join(map(label, points[:_NAMED])) + more
+
+
+def _capacity(run: Run) -> Iterator[Finding]:
+    if not run.capacity:
+        return
+    if run.capacity.rate is None and run.capacity.concurrency is None:
+        yield Finding("bad", "No capacity found.", "None of the loads that were tried meets the objectives.")
+        return
+    answer = Point(id="", concurrency=run.capacity.concurrency, rate=run.capacity.rate)
+    text = f"The highest load found to meet the objectives is {load_words(answer)}."
+    if all(point.slo and point.slo.met for point in run.points):
+        text += " Nothing that was tried missed them, so the real limit may be higher."
+    yield Finding("good", "Capacity.", text)
+
+
+def _best(run: Run) -> Iterator[Finding]:
+    if best := fastest(run):
+        metrics = best.metrics
+        text = f"{figure(metrics.output_tok_per_s)} output tokens/s, at {label(best)}."
+        if metrics.ttft_ms.p50 is not None:
+            text += f" There the median request waits {figure(metrics.ttft_ms.p50)} ms for its first token"
+            text += f", then {figure(metrics.tpot_ms.p50)} ms a token." if metrics.tpot_ms.count else "."
+        yield Finding("good", "Best throughput:" if len(run.points) > 1 else "Throughput:", text)
+
+
+def _objectives(run: Run) -> Iterator[Finding]:
+    judged = [point for point in run.points if point.slo]
+    if not judged or run.capacity:
+        return
+    missed = [point for point in judged if point.slo and not point.slo.met]
+    met = [point for point in judged if point.slo and point.slo.met]
+    text = f"{len(met)} of {len(judged)} points met them."
+    if met and missed:
+        best = max(met, key=lambda point: point.metrics.output_tok_per_s or 0)
+        text += (
+            f" The fastest of those is {label(best)}, at {figure(best.metrics.output_tok_per_s)} tokens/s."
+        )
+    if missed:
+        text += f" Missed at {_names(missed)}."
+    yield Finding("warning" if missed else "good", "Objectives.", text)
+
+
+def _knees(all_curves: list[Curve]) -> Iterator[Finding]:
+    turning, rising = [], []
+    for curve in all_curves:
+        points = [point for point in curve.points if point.status == "ok"]
+        if len(points) < 2:
+            continue
+        subject = f"For {curve.name}, " if len(all_curves) > 1 and curve.name else ""
+        at = knee(points)
+        if at + 1 == len(points):
+            rising.append(_sentence(f"{subject}throughput outgrows latency up to {load_words(points[at])}"))
+            continue
+        low, high = points[at].metrics, points[at + 1].metrics
+        turning.append(
+            _sentence(
+                f"{subject}after {load_words(points[at])}: at {load_words(points[at + 1])}, throughput is "
+                f"{_ratio(high.output_tok_per_s, low.output_tok_per_s)} and the median request takes "
+                f"{_ratio(high.e2e_ms.p50, low.e2e_ms.p50)} as long"
+            )
+        )
+    if turning:
+        yield _listing("note", "Where latency turns up.", "", turning + rising)
+    elif rising:
+        yield _listing("note", "Latency has not turned up yet.", "Try a higher load.", rising)
+
+
+def _sentence(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}."
+
+
+def _ratio(new: float | None, old: float | None) -> str:
+    return f"{figure((new or 0) / old if old else None)}×"
+
+
+def _stalls(run: Run) -> Iterator[Finding]:
+    stalled = [(stalls, point) for point in run.points if (stalls := stalls_of(point))]
+    if not stalled:
+        return
+    stalls, point = max(stalled, key=lambda pair: pair[0].share_of_decode)
+    if stalls.share_of_decode < NOTABLE_SHARE:
+        return
+    parts = sorted(((ms or 0, cause) for cause, ms in stalls.lost_ms_by_cause.items()), reverse=True)
+    split = ", ".join(
+        f"{percent(lost_ms / stalls.lost_ms)} goes to {CAUSES.get(cause, cause)}"
+        for lost_ms, cause in parts
+        if lost_ms >= 0.1 * stalls.lost_ms
+    )
+    yield Finding(
+        "note",
+        "Stalls",
+        f"take {'up to ' if len(stalled) > 1 else ''}{percent(stalls.share_of_decode)} of the decode time, "
+        f"at {label(point)}. Inferred from overlap, {split}.",
+    )
+
+
+def _bandwidth(run: Run) -> Iterator[Finding]:
+    shares = [
+        (found.bandwidth_share, label(point)) for point in run.points if (found := efficiency_of(point))
+    ]
+    if shares:
+        share, name = max(shares)
+        text = f"Decoding reaches an estimated {percent(share)} of the GPUs' peak at best, at {name}."
+        yield Finding("note", "Memory bandwidth.", text)
+
+
+def _failures(run: Run) -> Iterator[Finding]:
+    if failed := [point for point in run.points if point.status not in ("ok", "pending")]:
+        lead = f"{len(failed)} of {len(run.points)} points failed, wholly or in part."
+        yield _listing("bad", lead, "", [_failure(point) for point in failed])
+    if pending := [point for point in run.points if point.status == "pending"]:
+        lead = f"{len(pending)} of {len(run.points)} points were not measured:"
+        yield Finding("warning", lead, f"{_names(pending)}. Go on with --resume.")
+
+
+def _failure(point: Point) -> str:
+    metrics = point.metrics
+    text = f"{label(point)}: {point.status.replace('_', ' ')}"
+    if metrics.requests_failed:
+        causes = ", ".join(f"{count} {cause}" for cause, count in metrics.failures.items())
+        text += f", {metrics.requests_ok} requests succeeded and {metrics.requests_failed} failed ({causes})"
+    return f"{text} – {point.error}" if point.error else text
+
+
+def _warnings(run: Run) -> Iterator[Finding]:
+    """One finding a code: its first message, with those that differ from it as details."""
+    by_code: dict[str, dict[str, list[Point]]] = {}
+    for point in run.points:
+        for notice in point.warnings:
+            by_code.setdefault(notice.code, {}).setdefault(notice.message, []).append(point)
+    for code, messages in by_code.items():
+        first, *others = (
+            message if len(points) == len(run.points) else f"{_names(points)}: {message}"
+            for message, points in messages.items()
+        )
+        yield Finding("warning", f"Warning ({code}).", first, others)

@@ -1,0 +1,1 @@
+"""report.html: one offline page. Charts are plotly figures, built as plain JSON."""

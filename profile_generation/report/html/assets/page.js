@@ -1,0 +1,34 @@
+// The theme switch and sortable tables.
+(() => {
+  const root = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  const setTheme = (dark) => {
+    root.dataset.theme = dark ? "dark" : "light";
+    dispatchEvent(new Event("themechange"));
+  };
+  setTheme(system.matches);
+  system.addEventListener("change", () => setTheme(system.matches));
+  document.getElementById("theme").addEventListener("click", () => setTheme(root.dataset.theme !== "dark"));
+
+  const scales = { KiB: 2 ** 10, MiB: 2 ** 20, GiB: 2 ** 30 };
+  const natural = new Intl.Collator("en", { numeric: true });
+  const amount = (text) => {
+    const found = text.replaceAll(",", "").replace("−", "-").match(/(-?\d+\.?\d*)\s?([KMG]iB)?/);
+    return found ? Number(found[1]) * (scales[found[2]] ?? 1) : NaN;
+  };
+
+  for (const header of document.querySelectorAll("th")) {
+    header.addEventListener("click", () => {
+      const sign = header.ariaSort === "ascending" ? -1 : 1;
+      for (const other of header.parentElement.children) other.ariaSort = null;
+      header.ariaSort = sign > 0 ? "ascending" : "descending";
+      const byText = (a, b) => sign * natural.compare(a, b);
+      // An absent figure goes last in either direction.
+      const byAmount = (a, b) => isNaN(amount(a)) - isNaN(amount(b)) || sign * (amount(a) - amount(b)) || 0;
+      const order = header.classList.contains("n") ? byAmount : byText;
+      const cell = (row) => row.cells[header.cellIndex].textContent;
+      const body = header.closest("table").tBodies[0];
+      body.append(...[...body.rows].sort((a, b) => order(cell(a), cell(b))));
+    });
+  }
+})();

@@ -1,0 +1,136 @@
+"""Stacked bars, one a point: memory, and stalls by cause."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from profile_generation.report.html import plot
+from profile_generation.report.html.plot import Chart, Json
+from profile_generation.report.sections.explain import CAUSE_NAMES, INFERRED, stalls_of
+from profile_generation.report.table import GIB, label
+from profile_generation.store.schema.run import Point
+
+#: More points than this stand upright in a wide chart, with only some of them named.
+_MOST_ROWS = 24
+_MOST_NAMES = 40
+_NAME_LENGTH = 36
+_MEMORY_COLOURS = {
+    "weights": plot.colour(0),
+    "KV in use": plot.colour(1),
+    "KV reserved": "--reserved",
+    "other": "--neutral",
+    "not split": "--neutral",
+}
+_CAUSE_COLOURS = {name: f"--stall-{cause}" for cause, name in CAUSE_NAMES.items()}
+
+Stack = tuple[Point, Mapping[str, float | None]]
+
+
+def stall_charts(points: Sequence[Point]) -> list[Chart]:
+    stacks: list[Stack] = []
+    for point in points:
+        if stalls := stalls_of(point):
+            scale = 100 * stalls.share_of_decode / (stalls.lost_ms or 1)
+            parts = {name: (stalls.lost_ms_by_cause.get(c) or 0) * scale for c, name in CAUSE_NAMES.items()}
+            stacks.append((point, parts))
+    title, measure = "Stalls by cause", "decode time lost in slow gaps"
+    return _chart("stalls", title, INFERRED, stacks, _CAUSE_COLOURS, measure, "%")
+
+
+def memory_charts(points: Sequence[Point]) -> list[Chart]:
+    on_gpu: list[tuple[Point, dict[str, int | None]]] = []
+    on_host, reported = on_gpu.copy(), on_gpu.copy()
+    for point in points:
+        memory = point.memory
+        model_on_host = bool(point.engine and point.engine.gpu_uuids == [] and not point.simulated)
+        if memory.gpu_peak_bytes is not None:
+            on_gpu.append((point, _parts(point, memory.gpu_peak_bytes)))
+        elif not (model_on_host and memory.host_peak_bytes) and any(_parts(point, None).values()):
+            reported.append((point, _parts(point, None)))
+        if memory.host_peak_bytes is not None:
+            whole: dict[str, int | None] = {"not split": memory.host_peak_bytes}
+            on_host.append((point, _parts(point, memory.host_peak_bytes) if model_on_host else whole))
+    gpu_caption = "Peak, summed over the GPUs in use. An engine reserves its KV pool whatever the load."
+    host_caption = (
+        "Peak of the engine's processes. Memory that is reserved and never touched is not resident."
+    )
+    return [
+        *_memory("gpu-memory", "GPU memory", gpu_caption, on_gpu),
+        *_memory(
+            "engine-memory", "Engine memory", "The parts that are known; no total was measured.", reported
+        ),
+        *_memory("host-memory", "Host memory", host_caption, on_host),
+    ]
+
+
+def _parts(point: Point, total_bytes: int | None) -> dict[str, int | None]:
+    memory = point.memory
+    used_bytes = memory.kv_used_peak_bytes
+    parts = {"weights": memory.weights_bytes, "KV in use": used_bytes}
+    if memory.kv_pool_bytes is not None:
+        parts["KV reserved"] = max(memory.kv_pool_bytes - (used_bytes or 0), 0)
+    if total_bytes is None:
+        return parts
+    if sum(filter(None, parts.values())) > total_bytes:  # a pool that is mapped, but not all resident
+        parts.pop("KV reserved", None)
+    known_bytes = sum(filter(None, parts.values()))
+    if not 0 < known_bytes <= total_bytes:
+        return {"not split": total_bytes}
+    return parts | {"other": total_bytes - known_bytes}
+
+
+def _memory(chart_id: str, title: str, caption: str, stacks: Sequence[Stack]) -> list[Chart]:
+    largest_bytes = max((sum(filter(None, parts.values())) for _, parts in stacks), default=0)
+    unit, scale = ("GiB", GIB) if largest_bytes >= GIB else ("MiB", 2**20)
+    scaled = [
+        (point, {name: size / scale for name, size in parts.items() if size}) for point, parts in stacks
+    ]
+    return _chart(chart_id, title, caption, scaled, _MEMORY_COLOURS, "memory", unit)
+
+
+def _chart(
+    chart_id: str,
+    title: str,
+    caption: str,
+    stacks: Sequence[Stack],
+    colours: dict[str, str],
+    measure: str,
+    unit: str,
+) -> list[Chart]:
+    upright = len(stacks) > _MOST_ROWS
+    along, across = ("y", "x") if upright else ("x", "y")
+    names = [label(point) for point, _ in stacks]
+    traces: list[Json] = [
+        {
+            "type": "bar",
+            "orientation": "v" if upright else "h",
+            "name": part,
+            across: list(range(len(stacks))),
+            along: plot.rounded([parts.get(part) for _, parts in stacks]),
+            "hovertext": list(map(plot.text, names)),
+            "customdata": [point.id for point, _ in stacks],
+            "hovertemplate": f"<b>%{{hovertext}}</b><br>{part}: %{{{along}:,.3~r}} {unit}<extra></extra>",
+            "marker": {"color": colour, "line": {"color": "--card", "width": 0 if upright else 1}},
+        }
+        for part, colour in colours.items()
+        if any(parts.get(part) for _, parts in stacks)
+    ]
+    if not traces:
+        return []
+    ticks = range(0, len(stacks), -(-len(stacks) // _MOST_NAMES))
+    short = [name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…" for name in names]
+    points_axis = {
+        "tickvals": list(ticks),
+        "ticktext": [plot.text(short[i]) for i in ticks],
+        "showgrid": False,
+    }
+    points_axis |= {"tickangle": -50} if upright else {"autorange": "reversed"}
+    layout = {
+        "barmode": "stack",
+        "bargap": 0.15 if upright else 0.3,
+        "legend": {"traceorder": "normal"},
+        f"{along}axis": plot.axis(f"{measure} ({unit})"),
+        f"{across}axis": points_axis,
+    }
+    height_px = 420 if upright else 110 + 26 * max(len(stacks), 2)
+    return [Chart(chart_id, title, caption, traces, layout, wide=upright, height_px=height_px)]

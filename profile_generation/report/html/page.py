@@ -1,0 +1,122 @@
+"""Puts the page together."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from profile_generation.analysis.point import load_evidence
+from profile_generation.errors import UsageError
+from profile_generation.report import sections
+from profile_generation.report.curves import curves
+from profile_generation.report.findings import fastest, findings, simulated_notice
+from profile_generation.report.html import bar_charts, load_charts, summary, token_charts
+from profile_generation.report.html.plot import Chart
+from profile_generation.report.html.timeline import timeline
+from profile_generation.report.markdown import numeric_columns
+from profile_generation.report.table import Table
+from profile_generation.store.files import write_text
+from profile_generation.store.schema.run import Run
+
+HTML_FILE = "report.html"
+#: What all points share. With plotly's 5 MB, these keep a page of 200 points under 10 MB.
+_TIMELINE_BARS = 20_000
+_LINE_STEPS = 12_000
+_MOST_DETAILED_POINTS = 256
+
+
+def write_html(run: Run) -> list[str]:
+    """Write RUN/report.html, and return a sentence for each recording that could not be read."""
+    all_curves = curves(run)
+    latencies = load_charts.shown_latencies(run.points)
+    lines, timelines, damaged, left_out = _from_recordings(run, latencies)
+    chapters = {
+        "Throughput": load_charts.throughput_charts(all_curves),
+        "Latency": load_charts.latency_charts(all_curves)
+        + token_charts.tail_charts(lines, all_curves, latencies)
+        + token_charts.position_charts(lines, all_curves),
+        "Timeline": bar_charts.stall_charts(run.points),
+        "Memory": bar_charts.memory_charts(run.points),
+    }
+    charts = [chart for chapter in chapters.values() for chart in chapter]
+    best = fastest(run)
+    simulated = simulated_notice(run)
+    data = {"charts": charts, "timelines": timelines, "first": best and best.id, "simulated": bool(simulated)}
+    page = _render(
+        "report.html",
+        title=run.settings.get("model") or "Profile",
+        run=run,
+        simulated=simulated,
+        setup=summary.setup(run),
+        tiles=summary.tiles(run),
+        findings=findings(run, damaged),
+        chapters={
+            name: each for name, each in chapters.items() if each or (name == "Timeline" and timelines)
+        },
+        timelines=timelines,
+        left_out=left_out,
+        tables=sections.tables(run),
+        command=summary.reproducing_command(run),
+        settings=summary.settings_tables(run),
+        # Inside a script element only "<" can end the data.
+        data=msgspec.json.encode(data).decode().replace("<", "\\u003c"),
+        plotly=_plotly_js(),
+    )
+    write_text(Path(run.path, HTML_FILE), page)
+    return damaged
+
+
+def tables_page(title: str, paragraphs: Sequence[str], tables: Sequence[Table]) -> str:
+    """A page of sortable tables in the report's style, without charts."""
+    return _render("tables.html", title=title, paragraphs=paragraphs, tables=tables)
+
+
+def _from_recordings(
+    run: Run, latencies: list[str]
+) -> tuple[list[token_charts.Lines], list[Chart], list[str], int]:
+    """Reads one point at a time, so that memory holds no more than its recordings."""
+    measured = [point for point in run.points if point.repeats]
+    chosen = measured[:: -(-len(measured) // _MOST_DETAILED_POINTS) or 1]
+    detailed = {point.id for point in [*chosen, fastest(run)] if point}
+    lines, timelines, damaged = [], [], []
+    for point in measured:
+        evidence, unreadable = load_evidence(run, point)
+        damaged += unreadable
+        if point.id not in detailed or not evidence.recordings:
+            continue
+        steps = min(_LINE_STEPS // len(detailed) // 2, 120)
+        lines.append(token_charts.lines_of(point, evidence.recordings, latencies, steps))
+        for each in evidence.measured:
+            if each.recording is not None and len(each.recording.ok):
+                bars = min(_TIMELINE_BARS // len(detailed), 2500)
+                timelines.append(timeline(point, each.repeat.index, each.recording, each.samples, bars))
+                break
+    return lines, timelines, damaged, len(measured) - len(detailed)
+
+
+def _plotly_js() -> str:
+    """Found without importing plotly, which takes longer than the whole page."""
+    spec = importlib.util.find_spec("plotly")
+    script = Path(spec.origin).with_name("package_data") / "plotly.min.js" if spec and spec.origin else None
+    if script is None or not script.is_file():
+        raise UsageError(
+            "report.html needs plotly's JavaScript, which is missing. Run: pip install 'plotly>=6'"
+        )
+    return script.read_text(encoding="utf-8")
+
+
+def _render(template: str, **values: Any) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("assets")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(template).render(numeric_columns=numeric_columns, **values)

@@ -1,0 +1,94 @@
+"""The parts of the page that are words and figures: headline tiles, the set-up and the settings."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+
+from profile_generation.errors import UsageError
+from profile_generation.report.findings import fastest
+from profile_generation.report.table import Table, figure, label, size
+from profile_generation.settings.config import command_line, settings_of
+from profile_generation.settings.option import flag
+from profile_generation.store.schema.run import Run
+
+
+def tiles(run: Run) -> list[tuple[str, str, str, str]]:
+    """Title, figure, unit and where it was measured."""
+    ok = [point for point in run.points if point.status == "ok"]
+    found = []
+    if best := fastest(run):
+        found.append(("Best throughput", figure(best.metrics.output_tok_per_s), "tokens/s", label(best)))
+    for title, name in (("Quickest first token", "ttft_ms"), ("Quickest decode", "tpot_ms")):
+        if known := [(d.p50, label(p)) for p in ok if (d := getattr(p.metrics, name)).count]:
+            value_ms, where = min(known)
+            found.append(
+                (title, figure(value_ms), "ms" if name == "ttft_ms" else "ms/token", f"median, {where}")
+            )
+    for title, name in (("Peak GPU memory", "gpu_peak_bytes"), ("Peak host memory", "host_peak_bytes")):
+        if known := [(peak, label(p)) for p in ok if (peak := getattr(p.memory, name))]:
+            peak_bytes, where = max(known)
+            number, unit = size(peak_bytes).split()
+            found.append((title, number, unit, where))
+            break
+    others = Counter(point.status.replace("_", " ") for point in run.points if point.status != "ok")
+    rest = ", ".join(f"{count} {status}" for status, count in others.items())
+    return [*found, ("Points ok", str(len(ok)), f"of {len(run.points)}", rest or "none failed")]
+
+
+def _distinct(words: Iterable[str | None]) -> list[str]:
+    return list(dict.fromkeys(filter(None, words)))
+
+
+def setup(run: Run) -> dict[str, str]:
+    """What ran, and on what."""
+    repeats = [repeat for point in run.points for repeat in point.repeats]
+    engines = _distinct(f"{e.name} {e.version or ''}".strip() for repeat in repeats if (e := repeat.engine))
+    machines = [repeat.hardware for repeat in repeats if repeat.hardware] or [run.environment.hardware]
+    cards = [Counter(gpu.name or "GPU" for gpu in point.memory.gpus) for point in run.points]
+    facts = {
+        "Engine": engines or _distinct(point.backend for point in run.points),
+        "GPUs": _distinct(f"{count}× {name}" for used in cards for name, count in used.items()),
+        "Driver": _distinct(machine.driver for machine in machines),
+        "CPU": _distinct(
+            f"{m.cpu}, {m.cpu_count} cores" if m.cpu and m.cpu_count else m.cpu for m in machines
+        ),
+        "System": _distinct(machine.platform for machine in machines),
+        "Python": [run.environment.python],
+        "Profiler": [run.environment.version],
+        "Started": [run.environment.started],
+    }
+    return {name: "; ".join(values) for name, values in facts.items() if any(values)}
+
+
+def reproducing_command(run: Run) -> str | None:
+    """None for settings that this release does not take, such as those of a later one."""
+    try:
+        return command_line(settings_of(run.command, run.settings, run.given))
+    except UsageError:
+        return None
+
+
+def settings_tables(run: Run) -> list[Table]:
+    rows = [
+        [flag(name)[2:], _value(value), "set" if name in run.given else "default"]
+        for name, value in sorted(run.settings.items(), key=lambda item: item[0] not in run.given)
+        if value not in (None, [], {})
+    ]
+    resolved: dict[str, list[str]] = {}
+    for point in run.points:
+        for name, value in (point.engine.settings if point.engine else {}).items():
+            resolved.setdefault(name, []).append(_value(value))
+    engine_rows = [[name, " | ".join(_distinct(values))] for name, values in resolved.items()]
+    tables = [
+        Table(
+            "Settings", ["setting", "value", "from"], rows, ["An engine flag reaches the engine only if set."]
+        ),
+        Table("Settings as the engine resolved them", ["setting", "values"], engine_rows),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _value(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

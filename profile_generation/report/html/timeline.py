@@ -1,0 +1,168 @@
+"""One repeat over time: a row a session, above memory, KV use and power on the same axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from profile_generation.analysis.explain.gaps import split_gaps
+from profile_generation.analysis.explain.stalls import attribute
+from profile_generation.analysis.latency import NS_PER_MS, NS_PER_S, timed_by_token
+from profile_generation.report.counters import Counter, counters
+from profile_generation.report.html import plot
+from profile_generation.report.html.plot import Chart, Json
+from profile_generation.report.html.thinning import envelope, largest_of_each
+from profile_generation.report.sections.explain import CAUSE_NAMES
+from profile_generation.report.table import label
+from profile_generation.store.recording import Ints, Mask, Recording
+from profile_generation.store.samples import Samples
+from profile_generation.store.schema.run import Point
+from profile_generation.worker.recorder import FAILED
+
+_MOST_ROWS = 128
+_MOST_COUNTERS = 3
+_COUNTER_PX = 84
+_GAP_PX = 16
+_MARGINS_PX = 90
+
+
+@dataclass(frozen=True)
+class _Bars:
+    name: str
+    colour: str
+    session: Ints
+    begin_ns: Ints
+    end_ns: Ints
+    #: Of neighbours too close to tell apart, the longest is kept; or else they are joined.
+    joined: bool = False
+
+
+def timeline(point: Point, repeat: int, recording: Recording, samples: Samples | None, most: int) -> Chart:
+    """With at most `most` bars of a kind."""
+    kinds = [kind for kind in _kinds(recording, samples) if len(kind.session)]
+    sessions = np.unique(recording.request_session)
+    rows = _rows(sessions, kinds, min(_MOST_ROWS, most // 8))
+    span_ns = max(int(recording.request_end_ns.max()) - recording.start_ns, 1)
+    # All kinds of stall share one allowance.
+    allowances = [most // (sum(map(_is_stall, kinds)) if _is_stall(kind) else 1) for kind in kinds]
+    traces = [_trace(kind, rows, recording.start_ns, span_ns, n) for kind, n in zip(kinds, allowances)]
+    shown = [each for each in counters(recording, samples) if each.unit != "requests"][:_MOST_COUNTERS]
+
+    rows_px = min(max(18 * len(rows), 70), 420)
+    plot_px = rows_px + len(shown) * (_COUNTER_PX + _GAP_PX)
+    ticks = range(0, len(rows), -(-len(rows) // 16))
+    layout: Json = {
+        "barmode": "overlay",
+        "xaxis": plot.axis(
+            "time (s)", range=[0, span_ns / NS_PER_S], anchor=f"y{len(shown) + 1}" if shown else "y"
+        ),
+        "yaxis": plot.axis(
+            "session (no.)",
+            domain=[1 - rows_px / plot_px, 1],
+            range=[len(rows) - 0.5, -0.5],
+            tickvals=list(ticks),
+            ticktext=[str(rows[tick]) for tick in ticks],
+            showgrid=False,
+        ),
+    }
+    for number, counter in enumerate(shown, start=2):
+        low_px = (len(shown) + 1 - number) * (_COUNTER_PX + _GAP_PX)
+        layout[f"yaxis{number}"] = plot.axis(
+            f"{counter.name}<br>({counter.unit})",
+            domain=[low_px / plot_px, (low_px + _COUNTER_PX) / plot_px],
+            range=[0, 1.1 * float(counter.values.max()) or 1],
+            fixedrange=True,
+            nticks=4,
+        )
+        traces.append(_counter_trace(counter, number, recording.start_ns, max(most // 4, 8)))
+
+    caption = f"Repeat {repeat + 1} of {len(point.repeats)}. " * (len(point.repeats) > 1)
+    caption += "Prefill runs from a request's start to its first token, so it includes any wait in a queue."
+    if len(rows) < len(sessions):
+        caption += (
+            f" {len(rows)} of {len(sessions):,} sessions are shown, those with the longest waits among them."
+        )
+    if any(len(kind.session) > allowance for kind, allowance in zip(kinds, allowances)):
+        caption += " Thinned for display: the longest prefills and stalls of each stretch are kept."
+    return Chart(point.id, label(point), caption, traces, layout, True, plot_px + _MARGINS_PX)
+
+
+def _is_stall(kind: _Bars) -> bool:
+    return kind.colour.startswith("--stall")
+
+
+def _kinds(recording: Recording, samples: Samples | None) -> list[_Bars]:
+    """In drawing order."""
+    answered = recording.request_chunks > 0
+    first_ns = recording.request_end_ns.copy()
+    first_ns[answered] = recording.chunk_ns[recording.first_chunk[answered]]
+    start_ns, end_ns, timed = recording.request_start_ns, recording.request_end_ns, timed_by_token(recording)
+    failed = recording.request_outcome == FAILED
+
+    def requests(name: str, colour: str, which: Mask, begin: Ints, end: Ints, joined: bool = False) -> _Bars:
+        return _Bars(name, colour, recording.request_session[which], begin[which], end[which], joined)
+
+    kinds = [
+        requests("decode", "--decode", timed, first_ns, end_ns, joined=True),
+        requests("not streamed", "--decode", recording.ok & ~timed, start_ns, end_ns, joined=True),
+        requests("cancelled", "--neutral", ~recording.ok & ~failed, start_ns, end_ns),
+        requests("prefill", plot.colour(0), timed, start_ns, first_ns),
+        requests("failed", "--text", failed, start_ns, end_ns),
+    ]
+    if gaps := split_gaps(recording):
+        for cause, which in attribute(gaps, samples).by_main_cause().items():
+            session = recording.request_session[gaps.request[which]]
+            name = f"stall: {CAUSE_NAMES[cause]}"
+            kinds.append(_Bars(name, f"--stall-{cause}", session, gaps.begin_ns[which], gaps.end_ns[which]))
+    return kinds
+
+
+def _rows(sessions: Ints, kinds: list[_Bars], most: int) -> Ints:
+    """The sessions with the longest bar of each kind, and others evenly spread."""
+    if len(sessions) <= most:
+        return sessions
+    worst = np.array([kind.session[(kind.end_ns - kind.begin_ns).argmax()] for kind in kinds])
+    spread = np.linspace(0, len(sessions) - 1, max(most - len(worst), 0)).round().astype(np.int64)
+    return np.union1d(worst, sessions[spread])
+
+
+def _trace(kind: _Bars, rows: Ints, start_ns: int, span_ns: int, most: int) -> Json:
+    shown = np.isin(kind.session, rows)
+    row = np.searchsorted(rows, kind.session[shown])
+    begin_ns, end_ns = kind.begin_ns[shown] - start_ns, kind.end_ns[shown] - start_ns
+    if len(row) > most:
+        columns = max(most // len(rows), 1)
+        cell = row * columns + np.clip(begin_ns * (columns / span_ns), 0, columns - 1).astype(np.int64)
+        first = largest_of_each(cell, -begin_ns if kind.joined else end_ns - begin_ns)
+        last = largest_of_each(cell, end_ns) if kind.joined else first
+        row, begin_ns, end_ns = row[first], begin_ns[first], end_ns[last]
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": kind.name,
+        "y": row.tolist(),
+        "base": (begin_ns / NS_PER_S).round(5).tolist(),
+        "x": ((end_ns - begin_ns) / NS_PER_S).round(5).tolist(),
+        "customdata": plot.rounded((end_ns - begin_ns) / NS_PER_MS, 3),
+        "width": 0.76,
+        # The outline keeps a bar visible however short it is.
+        "marker": {"color": kind.colour, "line": {"color": kind.colour, "width": 0 if kind.joined else 0.6}},
+        "hovertemplate": f"<b>{kind.name}</b><br>%{{customdata:,}} ms, from %{{base:.3f}} s<extra></extra>",
+    }
+
+
+def _counter_trace(counter: Counter, axis_number: int, start_ns: int, most: int) -> Json:
+    kept = envelope(counter.values, most)
+    return {
+        "mode": "lines" if len(kept) > 1 else "markers",
+        "name": counter.name,
+        "showlegend": False,
+        "yaxis": f"y{axis_number}",
+        "x": ((counter.times_ns[kept] - start_ns) / NS_PER_S).round(3).tolist(),
+        "y": plot.rounded(counter.values[kept]),
+        "line": {"color": "--muted", "width": 1.5},
+        "fill": "tozeroy",
+        "fillcolor": "--wash",
+        "hovertemplate": f"<b>{counter.name}</b><br>%{{y:,}} {counter.unit} at %{{x}} s<extra></extra>",
+    }

@@ -1,0 +1,147 @@
+"""Charts with a line for each point, from every token's time: tails, and latency along the sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from profile_generation.analysis import latency
+from profile_generation.report.curves import Curve
+from profile_generation.report.html import plot
+from profile_generation.report.html.load_charts import LATENCIES
+from profile_generation.report.html.plot import Chart, Json
+from profile_generation.report.html.thinning import tail_curve
+from profile_generation.report.table import label
+from profile_generation.store.recording import Floats, Ints, Recording
+from profile_generation.store.schema.run import Point
+
+#: Medians by position come from at most about this many tokens for each step of the line.
+_SAMPLE_PER_STEP = 1000
+_PERCENTILES = {1: "min", 2: "p50", 10: "p90", 100: "p99"} | {
+    10**n: "p99." + "9" * (n - 2) for n in range(3, 10)
+}
+
+
+@dataclass(frozen=True)
+class Lines:
+    """All that these charts keep of a point's recordings, as x and y by chart."""
+
+    point: Point
+    tails: dict[str, tuple[Floats, Floats]]
+    median_by_position: tuple[Floats, Floats]
+    slowest_by_position: tuple[Floats, Floats]
+
+
+def lines_of(point: Point, recordings: Sequence[Recording], names: Sequence[str], steps: int) -> Lines:
+    samples = {name: latency.pooled(name, recordings) for name in {*names, "itl_ms"}}
+    positions = [_positions(recording) for recording in recordings]
+    return Lines(
+        point,
+        {name: tail_curve(samples[name], steps) for name in names},
+        *_by_position(
+            np.concatenate(positions) if len(positions) > 1 else positions[0], samples["itl_ms"], steps
+        ),
+    )
+
+
+def _positions(recording: Recording) -> Ints:
+    """For each value of `itl_ms`, the tokens before it in its sequence, prompt included."""
+    which = latency.timed_by_token(recording)
+    unseen = recording.chunk_tokens[recording.first_chunk[which]]
+    counts = recording.request_output_tokens[which] - unseen
+    positions = np.repeat(
+        recording.request_prompt_tokens[which] + unseen - (np.cumsum(counts) - counts), counts
+    )
+    positions += np.arange(len(positions))
+    return positions
+
+
+def _by_position(positions: Ints, itl_ms: Floats, steps: int) -> tuple[tuple[Floats, Floats], ...]:
+    if not len(positions):
+        return ((np.empty(0), np.empty(0)),) * 2
+    slowest_ms = np.full(positions.max() + 1, -1.0)
+    np.maximum.at(slowest_ms, positions, itl_ms)
+    seen = np.flatnonzero(slowest_ms >= 0)
+    stretches = np.array_split(seen, min(steps, len(seen)))
+    worst = np.array([stretch[slowest_ms[stretch].argmax()] for stretch in stretches])
+    if len(positions) > steps * _SAMPLE_PER_STEP:
+        drawn = np.random.default_rng(0).integers(len(positions), size=steps * _SAMPLE_PER_STEP)
+        positions, itl_ms = positions[drawn], itl_ms[drawn]
+    stretch_of = np.searchsorted([stretch[-1] for stretch in stretches], positions)
+    ordered_ms = itl_ms[np.lexsort((itl_ms, stretch_of))]
+    counts = np.bincount(stretch_of, minlength=len(stretches))
+    starts, filled = np.cumsum(counts) - counts, counts > 0
+    low, high = (starts + (counts - 1) // 2)[filled], (starts + counts // 2)[filled]
+    middles = np.array([(stretch[0] + stretch[-1]) / 2 for stretch in stretches])
+    return (middles[filled], (ordered_ms[low] + ordered_ms[high]) / 2), (worst, slowest_ms[worst])
+
+
+def tail_charts(all_lines: list[Lines], curves: list[Curve], names: Sequence[str]) -> list[Chart]:
+    charts = []
+    for name in names:
+        hover = "%{y:,.4~r} ms or more for 1 in %{x:,.3~r}"
+        traces = _traces([(each.point, each.tails[name]) for each in all_lines], curves, hover)
+        if traces:
+            layout = {
+                "xaxis": plot.axis(
+                    "percentile (%), tail stretched",
+                    type="log",
+                    tickvals=list(_PERCENTILES),
+                    ticktext=list(_PERCENTILES.values()),
+                ),
+                "yaxis": plot.value_axis(f"{LATENCIES[name]} (ms)", plot.values_of(traces, "y")),
+            }
+            title = f"Distribution of {LATENCIES[name]}"
+            caption = "Each line ends at its slowest sample, so a short line has few samples."
+            charts.append(Chart(f"tail-{name}", title, caption, traces, layout))
+    return charts
+
+
+def position_charts(all_lines: list[Lines], curves: list[Curve]) -> list[Chart]:
+    charts = []
+    for word, caption, lines in (
+        ("median", "A slope is the cost of a growing context.", [x.median_by_position for x in all_lines]),
+        ("slowest", "The worst token of each stretch.", [x.slowest_by_position for x in all_lines]),
+    ):
+        hover = f"{word} %{{y:,.4~r}} ms at position %{{x:,.0f}}"
+        if traces := _traces(list(zip((each.point for each in all_lines), lines)), curves, hover):
+            layout = {
+                "xaxis": plot.axis("position in the sequence (tokens, prompt included)"),
+                "yaxis": plot.value_axis(f"{word} token latency (ms)", plot.values_of(traces, "y")),
+            }
+            title = f"{word.capitalize()} token latency against position"
+            charts.append(Chart(f"position-{word}", title, caption, traces, layout))
+    return charts
+
+
+def _traces(lines: list[tuple[Point, tuple[Floats, Floats]]], curves: list[Curve], hover: str) -> list[Json]:
+    """A few points get a colour each. More take their curve's, which deepens with the load."""
+    place = {p.id: (i, (n + 1) / len(c.points)) for i, c in enumerate(curves) for n, p in enumerate(c.points)}
+    few = len(lines) <= plot.PALETTE_SIZE
+    traces = []
+    for number, (point, (x, y)) in enumerate(lines):
+        if not len(x) or point.id not in place:
+            continue
+        index, depth = (number, 1.0) if few else place[point.id]
+        name = plot.text(label(point))
+        traces.append(
+            {
+                "mode": "lines" if len(x) > 1 else "markers",
+                "name": name
+                if few
+                else plot.text(curves[index].name or "all points")
+                + " (darker: more load)" * (len(curves) == 1),
+                "legendgroup": str(index),
+                "legendrank": index,
+                "showlegend": depth == 1,
+                "meta": {"point": point.id, "name": name},
+                "x": plot.rounded(x, 6),
+                "y": plot.rounded(y),
+                "opacity": round(0.25 + 0.75 * depth, 2),
+                "line": {"color": plot.colour(index), "width": 1.75 if len(lines) <= 40 else 1},
+                "hovertemplate": f"<b>%{{meta.name}}</b><br>{hover}<extra></extra>",
+            }
+        )
+    return traces

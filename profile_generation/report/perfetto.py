@@ -1,0 +1,143 @@
+"""A run as a trace in Chrome's JSON format, which Perfetto opens: a process a repeat, a thread a session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from profile_generation.analysis.explain.gaps import split_gaps
+from profile_generation.analysis.explain.stalls import attribute
+from profile_generation.analysis.point import load_evidence
+from profile_generation.report.counters import counters
+from profile_generation.report.sections.explain import CAUSE_NAMES
+from profile_generation.report.table import label
+from profile_generation.store.files import replacing
+from profile_generation.store.recording import Ints, Recording
+from profile_generation.store.samples import Samples
+from profile_generation.store.schema.run import Run
+from profile_generation.worker.recorder import CANCELLED, FAILED
+
+TRACE_FILE = "perfetto.json"
+#: Shared by the repeats of a run. A browser would not open a slice for each of ten million chunks.
+MOST_CHUNKS = 200_000
+_LEAST_CHUNKS = 200
+_OUTCOMES = {FAILED: "failed request", CANCELLED: "cancelled request"}
+
+
+class _Event(msgspec.Struct, omit_defaults=True, gc=False):
+    """The format's field names. Times are microseconds from the repeat's start."""
+
+    ph: str
+    name: str
+    pid: int
+    tid: int
+    ts: float
+    dur: float | None = None
+    args: dict[str, Any] | None = None
+
+
+def write_trace(run: Run) -> None:
+    """Leaves out the recordings that cannot be read."""
+    most = max(MOST_CHUNKS // max(sum(len(point.repeats) for point in run.points), 1), _LEAST_CHUNKS)
+    process = 0
+    with replacing(Path(run.path, TRACE_FILE)) as file:
+        file.write(b'{"displayTimeUnit":"ms","traceEvents":[')
+        for point in run.points:
+            for each in load_evidence(run, point)[0].measured:
+                if each.recording is not None:
+                    process += 1
+                    name = (
+                        f"{label(point)}, repeat {each.repeat.index + 1}" + " (simulated)" * point.simulated
+                    )
+                    events = list(_events(each.recording, each.samples, process, name, most))
+                    file.write(b",\n" * (process > 1) + msgspec.json.encode(events)[1:-1])
+        file.write(b"]}\n")
+
+
+def _events(
+    recording: Recording, samples: Samples | None, pid: int, name: str, most: int
+) -> Iterator[_Event]:
+    chunks, total = _slowest_gaps(recording, most)
+    if len(chunks) < total:
+        name += f", the slowest {len(chunks):,} of {total:,} chunks"
+    yield _Event("M", "process_name", pid, 0, 0, args={"name": name})
+    for session in np.unique(recording.request_session).tolist():
+        yield _Event("M", "thread_name", pid, _thread(pid, session), 0, args={"name": f"session {session}"})
+    yield from _requests(recording, pid)
+    yield from _chunks(recording, samples, pid, chunks)
+    for counter in counters(recording, samples):
+        for time_us, value in zip(_us(counter.times_ns - recording.start_ns), counter.values.tolist()):
+            yield _Event("C", counter.name, pid, 0, time_us, args={counter.unit: value})
+
+
+def _thread(pid: int, session: int) -> int:
+    """Perfetto takes a thread's number to be unique in the trace, and one like a process's as its main."""
+    return (pid << 17) % 2**31 + session
+
+
+def _us(values_ns: Ints) -> list[float]:
+    values_us: list[float] = (values_ns / 1e3).tolist()
+    return values_us
+
+
+def _requests(recording: Recording, pid: int) -> Iterator[_Event]:
+    """From the send: the waits since scheduled times may overlap in a session, which slices may not."""
+    sent_us = _us(recording.request_sent_ns - recording.start_ns)
+    for number, begin_us in enumerate(sent_us):
+        sent_ns = int(recording.request_sent_ns[number])
+        thread = _thread(pid, int(recording.request_session[number]))
+        details: dict[str, Any] = {
+            "prompt_tokens": int(recording.request_prompt_tokens[number]),
+            "output_tokens": int(recording.request_output_tokens[number]),
+            "late_ms": (sent_ns - int(recording.request_start_ns[number])) / 1e6,
+        }
+        if cause := str(recording.request_cause[number]):
+            details["cause"] = cause
+        name = _OUTCOMES.get(int(recording.request_outcome[number]), "request")
+        yield _Event(
+            "X", name, pid, thread, begin_us, (int(recording.request_end_ns[number]) - sent_ns) / 1e3, details
+        )
+        if recording.streamed and recording.request_chunks[number]:
+            first_ns = int(recording.chunk_ns[recording.first_chunk[number]])
+            yield _Event("X", "prefill", pid, thread, begin_us, (first_ns - sent_ns) / 1e3)
+
+
+def _slowest_gaps(recording: Recording, most: int) -> tuple[Ints, int]:
+    """The chunks, other than a request's first, that end the longest gaps; and how many there are in all."""
+    firsts = recording.first_chunk[recording.request_chunks > 0]
+    gap_ns = np.diff(recording.chunk_ns)
+    gap_ns[firsts[1:] - 1] = -1
+    total = len(recording.chunk_ns) - len(firsts)
+    if total <= most:
+        return np.flatnonzero(gap_ns >= 0) + 1, total
+    bar_ns = np.partition(gap_ns, -most)[-most]
+    above = np.flatnonzero(gap_ns > bar_ns)
+    return np.union1d(above, np.flatnonzero(gap_ns == bar_ns)[: most - len(above)]) + 1, total
+
+
+def _chunks(recording: Recording, samples: Samples | None, pid: int, chunks: Ints) -> Iterator[_Event]:
+    names = np.full(len(chunks), "chunk", object)
+    if gaps := split_gaps(recording):
+        for cause, which in attribute(gaps, samples).by_main_cause().items():
+            names[np.isin(chunks, gaps.chunk[which], assume_unique=True)] = f"stall: {CAUSE_NAMES[cause]}"
+    begin_ns = recording.chunk_ns[chunks - 1]
+    for name, session, begin_us, gap_us, tokens in zip(
+        names.tolist(),
+        recording.request_session[np.searchsorted(recording.last_chunk, chunks)].tolist(),
+        _us(begin_ns - recording.start_ns),
+        _us(recording.chunk_ns[chunks] - begin_ns),
+        recording.chunk_tokens[chunks].tolist(),
+    ):
+        yield _Event(
+            "X",
+            name,
+            pid,
+            _thread(pid, session),
+            begin_us,
+            gap_us,
+            {"tokens": tokens} if tokens > 1 else None,
+        )

@@ -1,0 +1,39 @@
+"""Every report of a saved run, made again from its recordings."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from profile_generation.analysis.point import recompute
+from profile_generation.report import sections
+from profile_generation.report.csv_file import write_results
+from profile_generation.report.findings import findings, simulated_notice
+from profile_generation.report.html.page import HTML_FILE, write_html
+from profile_generation.report.markdown import escape, markdown
+from profile_generation.report.perfetto import TRACE_FILE, write_trace
+from profile_generation.store.files import write_text
+from profile_generation.store.folder import RESULTS_FILE
+from profile_generation.store.schema.run import Run
+
+MARKDOWN_FILE = "report.md"
+FILES = (HTML_FILE, RESULTS_FILE, MARKDOWN_FILE, TRACE_FILE)
+
+
+def rewrite(run: Run) -> list[str]:
+    """Returns a sentence for each damaged recording. run.json, which may be all that is left of one, stays."""
+    damaged = recompute(run)
+    write_results(run, Path(run.path, RESULTS_FILE))
+    write_text(Path(run.path, MARKDOWN_FILE), _document(run, damaged))
+    write_html(run)
+    write_trace(run)
+    return damaged
+
+
+def _document(run: Run, damaged: list[str]) -> str:
+    bullets = []
+    for finding in findings(run, damaged):
+        bullets.append(f"- **{escape(finding.lead)}** {escape(finding.text)}")
+        bullets += [f"  - {escape(detail)}" for detail in finding.details]
+    title = f"# {escape(run.settings.get('model') or 'Profile')}"
+    blocks = [title, simulated_notice(run), "\n".join(bullets), markdown(sections.tables(run))]
+    return "\n\n".join(filter(None, blocks))
