@@ -2,14 +2,56 @@
 
 from __future__ import annotations
 
+from profile_generation.errors import UsageError
 from profile_generation.model.tokenizer import Tokenizer, load_tokenizer
+from profile_generation.plan.data.rows import open_rows
+from profile_generation.plan.data.sampling import running_text, sample
+from profile_generation.plan.data.traces import is_trace, read_trace
 from profile_generation.plan.material import Material
+from profile_generation.plan.prompts import make_corpus
 from profile_generation.settings.settings import Settings
+from profile_generation.settings.traffic import refuse
+
+#: Prompts may overlap, so this much text gives as many different ones.
+_CORPUS_TOKENS = 500_000
 
 
 def tokenizer_of(settings: Settings) -> Tokenizer:
     return load_tokenizer(settings.tokenizer or settings.model, settings.trust_remote_code)
 
 
-def read_material(settings: Settings, rows: int) -> Material:
-    return Material()
+def read_material(settings: Settings, rows_wanted: int) -> Material:
+    s, material = settings, Material()
+    if s.dataset and s.lengths_from_file:
+        with open_rows(s.dataset) as rows:
+            if is_trace(rows):
+                _check_replay(s)
+                material = read_trace(rows, s)
+            else:
+                refuse(s, "replay_speed", f"needs a timed trace, and {s.dataset} has no timestamps")
+                refuse(s, "prompt_source", f"has no effect: {s.dataset} gives the prompts. Leave it out")
+                material = sample(rows, s, tokenizer_of(s), rows_wanted)
+    if s.text_source:
+        lengths = [request.prompt_tokens for request in material.trace]
+        longest = max(lengths or ([s.random_input_len] if s.random_input_len else s.prompt_tokens))
+        with open_rows(s.text_source) as rows:
+            ids = running_text(rows, s.text_source, tokenizer_of(s), max(_CORPUS_TOKENS, 2 * longest))
+        material.corpus = make_corpus(ids, s.seed or 0)
+        if len(ids) < longest:
+            message = (
+                f"{s.text_source} has {len(ids):,} tokens, so a prompt of {longest:,} repeats its text, which "
+                "flatters draft acceptance. Use a longer text."
+            )
+            material.warnings.append(("source_repeated", message))
+    return material
+
+
+def _check_replay(s: Settings) -> None:
+    if s.command == "capacity":
+        raise UsageError(f"{s.dataset} is a timed trace, which fixes the load. Replay it with throughput.")
+    refuse(
+        s,
+        "rate turns shared_prefix sharegpt_output_len max_prompt_tokens skip_tokenize"
+        + " stagger" * bool(s.stagger),
+        f"has no effect on a timed trace: {s.dataset} gives the times and lengths. Leave it out",
+    )

@@ -40,7 +40,7 @@ class Load:
     concurrency: int | None
     rate: float | None = None
     lengths: tuple[int, int] | None = None
-    #: Conversations, where neither -n nor --duration says.
+    #: Conversations, where a search decides them.
     count: int | None = None
 
 
@@ -92,11 +92,13 @@ def next_serial(specs: list[PointSpec]) -> int:
 
 
 def conversations_wanted(s: Settings, load: Load) -> int:
+    if load.count:
+        return load.count
     asked = s.num_prompts if "num_prompts" in s.given or s.duration is None else None
     if load.rate is not None and s.duration is not None:
         return min(max(math.ceil(round(load.rate * s.duration, 6)), 1), asked or MAX_REQUESTS + 1)
     if asked or s.duration is None:
-        return asked or load.count or (load.concurrency or 1) * s.test_round
+        return asked or (load.concurrency or 1) * s.test_round
     length = load.lengths[0] if load.lengths else s.random_input_len
     supply = min(_SUPPLY // s.turns, _SUPPLY_TOKENS // (length * s.turns)) if length else _SUPPLY_ROWS
     return max(supply, 4 * (load.concurrency or 1))

@@ -130,7 +130,7 @@ class TrafficOptions:
     max_concurrency: int = option(
         256,
         integer(1, MAX_SESSIONS),
-        "the search's upper bound; with --search rate, the cap on requests in flight",
+        "the search's upper bound; with --search rate, a cap on requests in flight, if you set it",
         "N",
         commands=_SEARCH,
     )

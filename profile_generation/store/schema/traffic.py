@@ -1,28 +1,90 @@
-"""Shapes of load, objectives and the answer of a capacity search."""
+"""Shapes of load, objectives and the answer of a capacity search. docs/traffic.md defines each."""
 
 from __future__ import annotations
 
-from msgspec import Struct
+from typing import Literal
+
+from msgspec import Struct, field
+
+from profile_generation.store.schema.latency import Distribution
+
+
+class Steady(Struct, kw_only=True):
+    """The window between ramp and drain. Times are summed over repeats."""
+
+    ramp_s: float
+    window_s: float
+    drain_s: float
+    output_tok_per_s: float
+    requests_per_s: float
+    ttft_ms: Distribution = field(default_factory=Distribution)
+    itl_ms: Distribution = field(default_factory=Distribution)
+
+
+class TurnFigures(Struct, kw_only=True):
+    #: From 1.
+    turn: int
+    requests_ok: int
+    requests_failed: int
+    #: Means. The prompt includes the history.
+    prompt_tokens: float | None = None
+    output_tokens: float | None = None
+    ttft_ms: Distribution = field(default_factory=Distribution)
+    tpot_ms: Distribution = field(default_factory=Distribution)
+    e2e_ms: Distribution = field(default_factory=Distribution)
 
 
 class Traffic(Struct, kw_only=True):
+    #: Open loop, in conversations a second: as scheduled, and as completed.
     offered_rate: float | None = None
+    achieved_rate: float | None = None
+    #: From the scheduled time to the send. Every latency includes it.
+    send_delay_ms: Distribution | None = None
+    queue_growing: bool | None = None
+    #: Closed loop: whether the sessions started together.
+    opening_burst: bool | None = None
+    steady: Steady | None = None
+    #: Shares of the prompt tokens.
+    intended_hit_rate: float | None = None
+    observed_hit_rate: float | None = None
+    tokenized_in_request: bool | None = None
+    turns: list[TurnFigures] = []
 
 
 class Objective(Struct, kw_only=True):
-    #: A name in `Metrics`, such as "ttft_ms", and one in `Distribution`, such as "p99".
+    #: A name in `Metrics`, such as "ttft_ms", and "mean", "max" or a percentile, such as "p99".
     metric: str
     statistic: str
     limit_ms: float
     value_ms: float | None = None
     met: bool = False
+    samples: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.metric.removesuffix('_ms')}.{self.statistic}<={self.limit_ms:.12g}ms"
 
 
 class Slo(Struct, kw_only=True):
     objectives: list[Objective]
+    #: Every objective is met and no request failed.
     met: bool
+    #: The share of requests that are each within all limits, and the rates of those alone.
+    attainment: float | None = None
+    goodput_requests_per_s: float | None = None
+    goodput_tok_per_s: float | None = None
 
 
 class Capacity(Struct, kw_only=True):
     concurrency: int | None = None
     rate: float | None = None
+    #: "upper_bound": the highest load allowed still passes. "none": the lowest fails.
+    outcome: Literal["found", "upper_bound", "none", "unfinished"] = "unfinished"
+    #: The ids of the point that confirmed the answer, and of the nearest that missed.
+    point: str | None = None
+    missed_point: str | None = None
+    #: Why that one missed: an objective, "queue_growing", "failed_requests" or its status.
+    binding: str | None = None
+    cost_per_million_output_tokens: float | None = None
+    cost_per_million_tokens: float | None = None
+    #: The GPUs that the cost counts.
+    gpus: int | None = None

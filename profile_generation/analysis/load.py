@@ -1,0 +1,98 @@
+"""How a load unfolded in time: its rates, its queue, and the window between ramp and drain."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from profile_generation.analysis import latency
+from profile_generation.analysis.latency import NS_PER_MS, NS_PER_S
+from profile_generation.store.recording import Ints, Recording
+from profile_generation.store.schema.traffic import Steady
+from profile_generation.worker.recorder import FAILED
+
+_FEWEST_FOR_A_TREND = 8
+#: Seconds of waiting gained in each second of arrivals. Overload by 5% gives 0.05.
+_GROWTH = 0.03
+
+
+def rate_between(times_ns: list[Ints]) -> float | None:
+    """Events a second from the first to the last of each repeat, so that latency does not dilute it."""
+    span_ns = sum(int(np.ptp(times)) for times in times_ns if len(times))
+    return sum(max(len(times) - 1, 0) for times in times_ns) / span_ns * NS_PER_S if span_ns else None
+
+
+def offered_rate(recordings: list[Recording]) -> float | None:
+    return rate_between([r.request_start_ns[r.request_turn == 0] for r in recordings])
+
+
+def achieved_rate(recordings: list[Recording]) -> float | None:
+    ends = [r.request_end_ns[(r.request_turn == 0) & (r.request_outcome != FAILED)] for r in recordings]
+    return rate_between(ends)
+
+
+def queue_growth(recording: Recording) -> float | None:
+    """Seconds of waiting gained in each second: 0 for a stable queue, None with too few requests to tell.
+
+    It grows only if the wait rises through every quarter of the arrivals and ends at twice where it began.
+    The wait is the first-token time, or without streaming the whole request's.
+    """
+    timed = latency.timed_by_token(recording).any()
+    wait_ms = latency.request_ttft_ms(recording) if timed else latency.request_e2e_ms(recording)
+    known = ~np.isnan(wait_ms) & (recording.request_turn == 0)
+    if known.sum() < _FEWEST_FOR_A_TREND:
+        return None
+    waits = np.array([np.median(part) for part in np.array_split(wait_ms[known], 4)])
+    starts = [np.median(part) for part in np.array_split(recording.request_start_ns[known] / NS_PER_MS, 4)]
+    if starts[3] == starts[0]:
+        return None
+    growth = float((waits[3] - waits[0]) / (starts[3] - starts[0]))
+    # Before an engine's batch is full nothing waits, so the first step may be flat.
+    rising = waits[3] > waits[2] > max(waits[:2]) and waits[3] > 2 * waits[0]
+    return growth if rising and growth > _GROWTH else 0.0
+
+
+def steady_window_ns(recording: Recording, open_loop: bool) -> tuple[int, int] | None:
+    """Open loop: first completion to last arrival. Closed: from when every session has had a token, until
+    the first of them has nothing more to send."""
+    r = recording
+    if not r.ok.any():
+        return None
+    if open_loop:
+        begin, end = r.request_end_ns[r.ok].min(), r.request_start_ns[r.request_turn == 0].max()
+    else:
+        served_ns = r.request_end_ns.copy()
+        served_ns[r.ok] = r.chunk_ns[r.first_chunk[r.ok]]
+        firsts = np.unique(r.request_session, return_index=True)[1]
+        lasts = np.unique(r.request_session[::-1], return_index=True)[1]
+        begin, end = served_ns[firsts].max(), r.request_end_ns[::-1][lasts].min()
+    return (int(begin), int(end)) if end > begin else None
+
+
+def steady(recordings: list[Recording], open_loop: bool) -> Steady | None:
+    ramp_ns = window_ns = drain_ns = tokens = requests = 0
+    ttft_ms, itl_ms = [], []
+    for r in recordings:
+        if not (window := steady_window_ns(r, open_loop)):
+            continue
+        begin, end = window
+        ramp_ns += begin - int(r.request_start_ns.min())
+        window_ns += end - begin
+        drain_ns += int(r.request_end_ns.max()) - end
+        inside = (r.chunk_ns > begin) & (r.chunk_ns <= end) & np.repeat(r.ok, r.request_chunks)
+        tokens += int(r.chunk_tokens[inside].sum())
+        requests += int((r.ok & (r.request_end_ns > begin) & (r.request_end_ns <= end)).sum())
+        started = (r.request_start_ns >= begin) & (r.request_start_ns <= end)
+        ttft_ms.append(latency.request_ttft_ms(r)[started])
+        gaps = latency.chunks_with_gap(r)
+        itl_ms.append(latency.itl_ms(r)[np.repeat(inside[gaps], r.chunk_tokens[gaps])])
+    if not window_ns:
+        return None
+    return Steady(
+        ramp_s=ramp_ns / NS_PER_S,
+        window_s=window_ns / NS_PER_S,
+        drain_s=drain_ns / NS_PER_S,
+        output_tok_per_s=tokens / window_ns * NS_PER_S,
+        requests_per_s=requests / window_ns * NS_PER_S,
+        ttft_ms=latency.distribution(np.concatenate(ttft_ms)),
+        itl_ms=latency.distribution(np.concatenate(itl_ms)),
+    )

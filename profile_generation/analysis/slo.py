@@ -1,0 +1,81 @@
+"""Whether a point meets its objectives, and how much of its traffic does."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from profile_generation.analysis import latency
+from profile_generation.analysis.evidence import Evidence
+from profile_generation.settings.objectives import PER_TOKEN, Limit, parse_limit
+from profile_generation.store.recording import Floats, Mask, Recording
+from profile_generation.store.schema.run import Notice, Point
+from profile_generation.store.schema.traffic import Objective, Slo
+from profile_generation.worker.recorder import CANCELLED
+
+
+def annotate(point: Point, evidence: Evidence) -> None:
+    limits, recordings = [parse_limit(text) for text in evidence.settings.slo], evidence.recordings
+    if not limits or not evidence.measured:
+        return
+    objectives = [_objective(limit, recordings) for limit in limits]
+    complete = len(recordings) == len(evidence.measured) and not point.metrics.requests_failed
+    slo = point.slo = Slo(objectives=objectives, met=complete and all(each.met for each in objectives))
+    good = [meets_limits(recording, limits) for recording in recordings]
+    if judged := sum(int((recording.request_outcome != CANCELLED).sum()) for recording in recordings):
+        requests = sum(int(each.sum()) for each in good)
+        slo.attainment = requests / judged
+        if duration_s := point.metrics.duration_s:
+            tokens = sum(int(r.request_output_tokens[each].sum()) for r, each in zip(recordings, good))
+            slo.goodput_requests_per_s, slo.goodput_tok_per_s = requests / duration_s, tokens / duration_s
+    for limit, objective in zip(limits, objectives):
+        if point.metrics.requests_ok and not objective.samples:
+            message = f"{limit} counts as missed: this point has no {limit.metric} sample."
+            point.warnings.append(Notice("slo_unmeasured", message))
+        elif 0 < objective.samples < limit.samples_needed:
+            message = (
+                f"{limit} rests on {objective.samples:,} samples, and {limit.statistic} needs at least "
+                f"{limit.samples_needed:,}. Send more requests (-n), or ask for a lower percentile."
+            )
+            point.warnings.append(Notice("slo_few_samples", message))
+
+
+def _objective(limit: Limit, recordings: list[Recording]) -> Objective:
+    found = Objective(metric=f"{limit.metric}_ms", statistic=limit.statistic, limit_ms=limit.limit_ms)
+    values = latency.pooled(found.metric, recordings)
+    values = values[~np.isnan(values)]
+    if len(values):
+        value = values.mean() if limit.percentile is None else np.percentile(values, limit.percentile)
+        found.value_ms, found.met, found.samples = float(value), bool(value <= limit.limit_ms), len(values)
+    return found
+
+
+def meets_limits(recording: Recording, limits: list[Limit]) -> Mask:
+    """A single token has no gap to be too long; a request whose tokens were not timed is a miss."""
+    good = recording.ok.copy()
+    for limit in limits:
+        if limit.metric in PER_TOKEN:
+            values = _request_statistic(recording, limit)
+        else:
+            values = latency.SAMPLES[f"{limit.metric}_ms"](recording)
+        gapless = latency.timed_by_token(recording) & (recording.request_output_tokens == 1)
+        good &= (values <= limit.limit_ms) | (np.isnan(values) & gapless)
+    return good
+
+
+def _request_statistic(recording: Recording, limit: Limit) -> Floats:
+    """The limit's statistic over each request's own gaps. NaN for a request without any."""
+    requests, chunks = len(recording.ok), latency.chunks_with_gap(recording)
+    owner = np.repeat(np.arange(requests), recording.request_chunks)[chunks]
+    if limit.metric == "itl":
+        owner = np.repeat(owner, recording.chunk_tokens[chunks])
+    values = latency.SAMPLES[f"{limit.metric}_ms"](recording)
+    counts = np.bincount(owner, minlength=requests)
+    found, has = np.full(requests, np.nan), counts > 0
+    if limit.percentile is None:
+        found[has] = np.bincount(owner, values, requests)[has] / counts[has]
+        return found
+    values = values[np.lexsort((values, owner))]
+    first, rank = (np.cumsum(counts) - counts)[has], (counts[has] - 1) * limit.percentile / 100
+    low, high = values[first + np.floor(rank).astype(int)], values[first + np.ceil(rank).astype(int)]
+    found[has] = low + (high - low) * (rank % 1)
+    return found

@@ -1,0 +1,148 @@
+"""Figures for traffic beyond the plain grid: rates, steady state, prefix hits, turns and objectives."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from profile_generation.analysis import latency, load, slo
+from profile_generation.analysis.evidence import Evidence
+from profile_generation.plan.points import SYNTHETIC_ADVICE
+from profile_generation.settings.settings import Settings
+from profile_generation.store.recording import Recording
+from profile_generation.store.schema.run import Notice, Point
+from profile_generation.store.schema.traffic import Traffic, TurnFigures
+from profile_generation.worker.recorder import FAILED
+
+
+def annotate(point: Point, evidence: Evidence) -> None:
+    s, recordings = evidence.settings, evidence.recordings
+    slo.annotate(point, evidence)
+    _note_drafts(point, s, recordings)
+    shaped = s.rate or s.stagger or s.duration or s.num_prompts or s.shared_prefix or s.turns > 1
+    if not point.metrics.requests_ok or not recordings or not (shaped or s.command != "sweep"):
+        return
+    traffic = point.traffic = Traffic()
+    # Only under a schedule does a request start before it is sent.
+    scheduled = any((r.request_sent_ns != r.request_start_ns).any() for r in recordings)
+    open_loop = point.rate is not None or scheduled
+    if open_loop:
+        _note_arrivals(point, traffic, recordings)
+    else:
+        traffic.opening_burst = not s.stagger
+        _note_sessions(point, recordings)
+        _note_supply(point, s, recordings)
+    traffic.steady = load.steady(recordings, open_loop)
+    if traffic.steady is None:
+        point.sources["traffic.steady"] = "absent: the drain began before the ramp ended; send more requests"
+    if s.dataset or s.random_lengths:
+        traffic.tokenized_in_request = any((r.fact("tokenized_in_request") == 1).any() for r in recordings)
+    if s.shared_prefix or s.turns > 1:
+        _note_hits(point, traffic, s, recordings)
+    if s.turns > 1:
+        last = max(int(r.request_turn.max(initial=0)) for r in recordings)
+        traffic.turns = [_turn_figures(turn, recordings) for turn in range(last + 1)]
+        if any((r.fact("reply_synthetic") == 1).any() for r in recordings):
+            point.sources["traffic.turns"] = (
+                "estimated: the engine yields no ids, so filler stands for replies"
+            )
+
+
+def _note_drafts(point: Point, s: Settings, recordings: list[Recording]) -> None:
+    """A server's or a plug-in's speculative decoding shows only in what it reports."""
+    said = any(notice.code == "synthetic_prompts" for notice in point.warnings)
+    if not (said or s.dataset or s.text_source) and any(
+        (r.fact("draft_tokens") > 0).any() for r in recordings
+    ):
+        message = f"Random token ids distort draft acceptance. {SYNTHETIC_ADVICE}"
+        point.warnings.append(Notice("synthetic_prompts", message))
+
+
+def _note_arrivals(point: Point, traffic: Traffic, recordings: list[Recording]) -> None:
+    traffic.offered_rate = load.offered_rate(recordings)
+    traffic.achieved_rate = load.achieved_rate(recordings)
+    delays_ns = [(r.request_sent_ns - r.request_start_ns)[r.request_turn == 0] for r in recordings]
+    traffic.send_delay_ms = latency.distribution(np.concatenate(delays_ns) / latency.NS_PER_MS)
+    growths = [growth for growth in map(load.queue_growth, recordings) if growth is not None]
+    if not growths:
+        point.sources["traffic.queue_growing"] = "absent: too few requests to see a trend"
+        return
+    traffic.queue_growing = max(growths) > 0
+    if traffic.queue_growing:
+        message = (
+            f"The queue only grows: each second of arrivals adds {max(growths):.2f} s of waiting "
+            f"({traffic.offered_rate or 0:.3g}/s offered, {traffic.achieved_rate or 0:.3g}/s achieved). "
+            "These latencies depend on the length of the run. Lower the rate."
+        )
+        point.warnings.append(Notice("queue_growing", message))
+
+
+def _note_sessions(point: Point, recordings: list[Recording]) -> None:
+    sessions = min(len(np.unique(r.request_session)) for r in recordings)
+    if sessions < (point.concurrency or 0):
+        message = (
+            f"Only {sessions:,} of the {point.concurrency:,} sessions sent a request. "
+            "Give the point more requests (-n) or time (--duration)."
+        )
+        point.warnings.append(Notice("concurrency_not_reached", message))
+
+
+def _note_supply(point: Point, s: Settings, recordings: list[Recording]) -> None:
+    if s.duration is None or "num_prompts" in s.given:
+        return
+    lasted_s = min(int(r.request_end_ns.max(initial=r.start_ns)) - r.start_ns for r in recordings) / 1e9
+    if lasted_s + s.think_time < 0.99 * s.duration:
+        message = (
+            f"The prepared requests ran out after {lasted_s:.3g} s of --duration {s.duration:g}. "
+            "Prepare more with -n."
+        )
+        point.warnings.append(Notice("requests_ran_out", message))
+
+
+def _note_hits(point: Point, traffic: Traffic, s: Settings, recordings: list[Recording]) -> None:
+    prompt = np.concatenate([r.request_prompt_tokens[r.ok] for r in recordings])
+    cached = np.concatenate([r.fact("cached_tokens")[r.ok] for r in recordings])
+    reusable = sum(_reusable_tokens(r, s) for r in recordings)
+    traffic.intended_hit_rate = reusable / max(int(prompt.sum()), 1)
+    if np.isnan(cached).all():
+        point.sources["traffic.observed_hit_rate"] = "absent: the engine does not report cached tokens"
+        return
+    # Servers leave the count out where it is zero.
+    traffic.observed_hit_rate = float(np.nansum(cached)) / max(int(prompt.sum()), 1)
+    point.sources["traffic.observed_hit_rate"] = "engine"
+    if s.shared_prefix and traffic.observed_hit_rate < traffic.intended_hit_rate / 2:
+        message = (
+            f"{traffic.observed_hit_rate:.0%} of the prompt tokens came from the cache, where "
+            f"{traffic.intended_hit_rate:.0%} could. Turn prefix caching on (--enable-prefix-caching), and "
+            "make --shared-prefix a multiple of the cache's block."
+        )
+        point.warnings.append(Notice("prefix_not_cached", message))
+
+
+def _reusable_tokens(r: Recording, s: Settings) -> int:
+    """The shared prefix of a first turn, and the whole history of a later one."""
+    if s.turns == 1:
+        return s.shared_prefix * int(r.ok.sum())
+    order = np.lexsort((r.request_turn, r.request_conversation))
+    history = np.roll((r.request_prompt_tokens + r.request_output_tokens)[order], 1)
+    return int(np.where(r.request_turn[order] == 0, s.shared_prefix, history)[r.ok[order]].sum())
+
+
+def _turn_figures(turn: int, recordings: list[Recording]) -> TurnFigures:
+    chosen = [(r, r.ok & (r.request_turn == turn)) for r in recordings]
+    prompt = np.concatenate([r.request_prompt_tokens[which] for r, which in chosen])
+    figures = TurnFigures(
+        turn=turn + 1,
+        requests_ok=len(prompt),
+        requests_failed=sum(
+            int((r.request_outcome[r.request_turn == turn] == FAILED).sum()) for r in recordings
+        ),
+    )
+    if len(prompt):
+        figures.prompt_tokens = float(prompt.mean())
+        figures.output_tokens = sum(int(r.request_output_tokens[which].sum()) for r, which in chosen) / len(
+            prompt
+        )
+        for name in ("ttft_ms", "tpot_ms", "e2e_ms"):
+            values = np.concatenate([latency.SAMPLES[name](r)[which] for r, which in chosen])
+            setattr(figures, name, latency.distribution(values))
+    return figures

@@ -1,0 +1,1 @@
+"""Data sets and traces as people have them."""

@@ -1,0 +1,110 @@
+"""What a row says, under the names that data sets use."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from profile_generation.plan.data.json_rows import parse
+
+_CHATS = ("conversations", "messages", "conversation", "dialog", "chat")
+_PROMPTS = ("instruction", "prompt", "prompts", "question", "query", "text", "input")
+_REPLIES = ("output", "response", "completion", "answer", "reply")
+_NO_TURN = ("system", "developer")
+TRACE_PROMPT = ("inputlength", "contexttokens")
+#: One of these marks a CSV header.
+COLUMNS = frozenset((*_CHATS, *_PROMPTS, *TRACE_PROMPT))
+
+
+@functools.lru_cache(maxsize=1024)
+def field_name(name: str) -> str:
+    """`Context Tokens`, `context_tokens` and `ContextTokens` are one name."""
+    return re.sub(r"[\s_\-:*\ufeff]", "", name).lower()
+
+
+def named(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {field_name(name): value for name, value in row.items()}
+
+
+def first_of(row: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+    return next((row[name] for name in names if row.get(name) is not None), None)
+
+
+def texts_of(row: Any) -> list[str]:
+    """Prompts and replies in turn. As upstream has it, position counts and not the role."""
+    if isinstance(row, str):
+        return [row]
+    if isinstance(row, list):
+        turns = [named(turn) if isinstance(turn, dict) else {"content": turn} for turn in row]
+        spoken = [turn for turn in turns if _is_turn(first_of(turn, ("from", "role", "speaker")))]
+        return [_content(first_of(turn, ("value", "content", "text"))) for turn in spoken]
+    if not isinstance(row, dict):
+        return []
+    fields = named(row)
+    for name in (*_CHATS, "prompt"):
+        if turns := _listed(fields.get(name)):
+            return texts_of(turns)
+    name = next((name for name in _PROMPTS if isinstance(fields.get(name), str)), "")
+    if not name:
+        return texts_of(fields["body"]) if isinstance(fields.get("body"), dict) else []
+    prompt, reply = fields[name], first_of(fields, _REPLIES)
+    if name == "instruction" and (context := _content(fields.get("input"))).strip():
+        prompt = f"{prompt}\n\n{context}" if prompt.strip() else context
+    return [prompt, _content(reply)] if _content(reply) else [prompt]
+
+
+def _is_turn(role: object) -> bool:
+    return str(role).strip().lower() not in _NO_TURN
+
+
+def _listed(value: Any) -> list[Any]:
+    """A CSV cell holds its messages as JSON."""
+    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|from|content|value)"', value):
+        try:
+            value = parse(value.encode(errors="replace"))
+        except (ValueError, RecursionError):
+            return []
+    return value if isinstance(value, list) else []
+
+
+def _content(value: Any) -> str:
+    if isinstance(value, list):
+        parts = [part.get("text") if isinstance(part, dict) else part for part in value]
+        return "\n".join(part for part in parts if isinstance(part, str))
+    return value if isinstance(value, str) else ""
+
+
+class _Turn(msgspec.Struct, gc=False):
+    speaker: str = msgspec.field(name="from", default="")
+    role: str = ""
+
+
+class _Chat(msgspec.Struct, gc=False):
+    conversations: list[_Turn] = []
+    messages: list[_Turn] = []
+
+
+_CHAT = msgspec.json.Decoder(_Chat)
+
+
+def glance(data: bytes) -> Any:
+    """The row, or just the roles of a chat in the usual spelling: skipping its texts is twice as fast."""
+    try:
+        chat = _CHAT.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return parse(data)
+    roles = tuple([turn.speaker or turn.role for turn in chat.conversations or chat.messages])
+    return roles if roles and all(roles) else parse(data)
+
+
+def count_turns(glanced: Any) -> int:
+    return _spoken(glanced) if isinstance(glanced, tuple) else len(texts_of(glanced))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spoken(roles: tuple[str, ...]) -> int:
+    return sum(map(_is_turn, roles))

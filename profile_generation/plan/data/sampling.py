@@ -1,0 +1,125 @@
+"""Draws requests from a data set by the rules of lmdeploy's profile_throughput.py."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from profile_generation.errors import UsageError
+from profile_generation.model.tokenizer import Tokenizer
+from profile_generation.plan.data.fields import count_turns, glance, texts_of
+from profile_generation.plan.data.rows import Rows, by_reason
+from profile_generation.plan.material import Exchange, Ids, Material
+from profile_generation.settings.settings import Settings
+
+FEWEST_TOKENS = 4
+#: A prompt and its reply may together pass --max-prompt-tokens by this much: 2,048 by default.
+REPLY_ALLOWANCE_TOKENS = 1024
+DEFAULT_OUTPUT_TOKENS = 128
+_BATCH_ROWS = 256
+#: No tokenizer packs more characters into its average token, so longer texts need not be tokenized.
+_MOST_CHARACTERS_A_TOKEN = 256
+
+
+def shuffled_texts(rows: Rows, seed: int, skipped: Counter[str]) -> Iterator[list[str]]:
+    """Each usable row's texts, in the order that upstream's shuffle gives for this seed."""
+    places, turns = array("q"), bytearray()
+    for offset, length, row in rows.scan(glance):
+        places.extend((offset, length))
+        turns.append(min(count_turns(row), 2))
+    # In a file of prompts alone, a missing reply is no fault.
+    fewest = 2 if turns.count(2) >= turns.count(1) else 1
+    skipped += Counter({"without a prompt": turns.count(0), "without a reply": turns.count(1) * (fewest - 1)})
+    order = array("q", (index for index, count in enumerate(turns) if count >= fewest))
+    random.Random(seed).shuffle(order)
+    for index in order:
+        yield texts_of(rows.read(places[2 * index], places[2 * index + 1]))
+
+
+def sample(rows: Rows, settings: Settings, tokenizer: Tokenizer, wanted: int) -> Material:
+    s, material = settings, Material()
+    skipped: Counter[str] = Counter()
+    candidates = shuffled_texts(rows, s.seed or 0, skipped)
+    guessed = 0
+    while batch := list(itertools.islice(candidates, min(_BATCH_ROWS, wanted - len(material.rows)))):
+        batch = [texts[: 2 * s.turns] for texts in batch]
+        longest = (s.max_prompt_tokens + REPLY_ALLOWANCE_TOKENS) * _MOST_CHARACTERS_A_TOKEN
+        encoded = iter(tokenizer.encode_batch([text[:longest] for texts in batch for text in texts]))
+        for texts in batch:
+            row, fault = _exchanges(s, texts, [next(encoded) for _ in texts])
+            if row:
+                material.rows.append(row)
+                guessed += len(texts) == 1 and not s.sharegpt_output_len
+            else:
+                skipped[fault] += 1
+    if not material.rows:
+        raise _nothing_usable(s, skipped)
+    if skipped:
+        message = f"{s.dataset}: skipped {skipped.total():,} rows: {by_reason(skipped)}."
+        material.warnings.append(("rows_skipped", message))
+    if guessed:
+        message = (
+            f"{guessed:,} prompts of {s.dataset} have no reply to give their output length, so they ask for "
+            f"{DEFAULT_OUTPUT_TOKENS} tokens. Choose a length with --sharegpt-output-len."
+        )
+        material.warnings.append(("default_output_length", message))
+    if s.turns > 1 and all(len(row) == 1 for row in material.rows):
+        raise UsageError(f"--turns {s.turns}: no conversation drawn from {s.dataset} has a second turn.")
+    return material
+
+
+def _exchanges(s: Settings, texts: list[str], ids: list[list[int]]) -> tuple[list[Exchange], str]:
+    """The turns before the first that is unfit, and that one's fault."""
+    row: list[Exchange] = []
+    for at in range(0, max(len(texts) - 1, 1), 2):
+        prompt = ids[at] if texts[at].strip() else []
+        output = s.sharegpt_output_len or (len(ids[at + 1]) if len(texts) > 1 else DEFAULT_OUTPUT_TOKENS)
+        # A later turn may well be one word.
+        if fault := _fault(s, len(prompt), output, 1 if row else FEWEST_TOKENS):
+            return row, fault
+        row.append(Exchange(texts[at].encode(errors="replace").decode(), array("i", prompt), output))
+    return row, ""
+
+
+def _fault(s: Settings, prompt: int, output: int, fewest: int) -> str:
+    most = s.max_prompt_tokens + REPLY_ALLOWANCE_TOKENS
+    if prompt < fewest:
+        return f"with a prompt under {fewest} tokens" if prompt else "with an empty prompt"
+    if output < fewest:
+        return f"with a reply under {fewest} tokens"
+    if prompt > s.max_prompt_tokens:
+        return f"with a prompt over {s.max_prompt_tokens:,} tokens (--max-prompt-tokens)"
+    if prompt + output > most and not s.sharegpt_output_len:
+        return f"with prompt and reply over {most:,} tokens"
+    return ""
+
+
+def _nothing_usable(s: Settings, skipped: Counter[str]) -> UsageError:
+    return UsageError(
+        f"{s.dataset} has no usable row: {by_reason(skipped) or 'it is empty'}. A row needs 'conversations', "
+        f"'messages', 'instruction' or 'prompt', and {FEWEST_TOKENS} to {s.max_prompt_tokens:,} prompt tokens."
+    )
+
+
+def running_text(rows: Rows, path: str, tokenizer: Tokenizer, wanted_tokens: int) -> Ids:
+    """The tokens of a file's texts, from its top, until there are enough."""
+    parts: list[Ids] = []
+    pending, found = "", 0
+    for _, _, row in rows.scan():
+        pending += "".join(text + "\n" for text in texts_of(row) if text.strip())
+        while len(pending) > 1 << 16 and found < wanted_tokens:
+            cut = pending.rfind(" ", 1, 1 << 16) % (1 << 16)
+            parts.append(np.array(tokenizer.encode(pending[:cut]), np.int32))
+            pending, found = pending[cut:], found + len(parts[-1])
+        if found >= wanted_tokens:
+            break
+    ids = np.concatenate([*parts, np.array(tokenizer.encode(pending[: 1 << 16]), np.int32)])
+    ids = ids[~np.isin(ids, tokenizer.special_ids)]
+    if not len(ids):
+        raise UsageError(f"{path} holds no text to cut prompts from. Give prose, prompts or conversations.")
+    return ids

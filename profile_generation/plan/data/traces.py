@@ -1,0 +1,112 @@
+"""Timed traces: Mooncake's JSON Lines, in milliseconds, and Azure's CSV, with dates."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import Counter
+from datetime import datetime, timezone
+from typing import Any
+
+from profile_generation.errors import UsageError
+from profile_generation.plan.data.fields import TRACE_PROMPT, first_of, named
+from profile_generation.plan.data.rows import Rows, by_reason
+from profile_generation.plan.material import Material, TimedRequest
+from profile_generation.settings.grid import MAX_REQUEST_TOKENS
+from profile_generation.settings.settings import Settings
+from profile_generation.settings.traffic import MAX_REQUESTS
+from profile_generation.settings.values import integer, number
+
+MOONCAKE_BLOCK_TOKENS = 512
+_OUTPUT = ("outputlength", "generatedtokens")
+_DATE = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[ T](\d\d:\d\d:\d\d)(?:[.,](\d+))? ?(Z|UTC|[-+]\d\d:\d\d)?")
+_LENGTH, _MILLISECONDS = integer(0, MAX_REQUEST_TOKENS), number(0, 1e15)
+#: Traces are nearly in order, so reading ends this far past the last row that could be wanted.
+_LOOKAHEAD_ROWS = 10_000
+
+
+def is_trace(rows: Rows) -> bool:
+    row = next((row for _, _, row in rows.scan()), None)
+    return isinstance(row, dict) and "timestamp" in named(row) and bool(named(row).keys() & TRACE_PROMPT)
+
+
+def read_trace(rows: Rows, settings: Settings) -> Material:
+    s = settings
+    count = s.num_prompts if "num_prompts" in s.given else None
+    span_s = (s.duration or float("inf")) * s.replay_speed
+    found: list[TimedRequest] = []
+    skipped: Counter[str] = Counter()
+    origin_ns, surplus = None, 0
+    for _, _, row in rows.scan():
+        try:
+            time_ns, request = _request(row)
+        except ValueError as error:
+            raise UsageError(f"{s.dataset}, {rows.where()}: {error}. Mend the row.") from None
+        if not (request.prompt_tokens and request.output_tokens):
+            skipped["with no output" if request.prompt_tokens else "with no prompt"] += 1
+            continue
+        origin_ns = time_ns if origin_ns is None else origin_ns
+        found.append(dataclasses.replace(request, start_s=(time_ns - origin_ns) / 1e9))
+        surplus += found[-1].start_s >= span_s or len(found) > (count or MAX_REQUESTS)
+        if surplus > _LOOKAHEAD_ROWS:
+            break
+    if not found:
+        raise UsageError(f"{s.dataset} has no usable row: {by_reason(skipped)}.")
+    found.sort(key=lambda request: request.start_s)
+    first_s = found[0].start_s
+    trace = [
+        dataclasses.replace(request, start_s=(request.start_s - first_s) / s.replay_speed)
+        for request in found[:count]
+        if request.start_s - first_s < span_s
+    ]
+    material = Material(trace=trace, block_tokens=_block_tokens(trace))
+    if skipped:
+        message = f"{s.dataset}: skipped {skipped.total():,} rows: {by_reason(skipped)}."
+        material.warnings.append(("rows_skipped", message))
+    if count and len(found) < count:
+        message = f"{s.dataset} has {len(found):,} usable rows, fewer than the {count:,} of -n."
+        material.warnings.append(("dataset_short", message))
+    return material
+
+
+def _request(row: Any) -> tuple[int, TimedRequest]:
+    fields = named(row) if isinstance(row, dict) else {}
+    lengths = []
+    for label, names in (("prompt", TRACE_PROMPT), ("output", _OUTPUT)):
+        try:
+            lengths.append(_LENGTH(first_of(fields, names)))
+        except ValueError as expected:
+            raise ValueError(
+                f"its {label} length is {first_of(fields, names)!r:.40}, not {expected}"
+            ) from None
+    blocks = fields.get("hashids") or []
+    if isinstance(blocks, str):
+        blocks = [int(name) for name in re.findall(r"-?\d+", blocks)]
+    if not isinstance(blocks, list) or not all(isinstance(name, int) for name in blocks):
+        raise ValueError("hash_ids is not a list of whole numbers")
+    return _time_ns(fields), TimedRequest(0.0, lengths[0], lengths[1], tuple(blocks))
+
+
+def _time_ns(fields: dict[str, Any]) -> int:
+    stamp = fields.get("timestamp")
+    if found := _DATE.fullmatch(str(stamp).strip()):
+        year, month, day, clock, fraction, zone = found.groups("")
+        moment = datetime.fromisoformat(f"{year}-{month}-{day}T{clock}{zone if ':' in zone else ''}")
+        seconds = int(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
+        return seconds * 10**9 + int(fraction[:9].ljust(9, "0"))
+    if "inputlength" not in fields:
+        # Azure's columns with a bare number could mean any unit.
+        raise ValueError(f"its TIMESTAMP is {stamp!r:.40}, not a date such as 2023-11-16 18:15:46.68")
+    try:
+        return round(_MILLISECONDS(stamp) * 1e6)
+    except ValueError:
+        raise ValueError(f"its timestamp is {stamp!r:.40}, not a number of milliseconds") from None
+
+
+def _block_tokens(trace: list[TimedRequest]) -> int:
+    """Mooncake's block size, unless another power of two alone explains the counts of ids."""
+    blocked = [request for request in trace if request.blocks]
+    for size in (MOONCAKE_BLOCK_TOKENS, *(2**power for power in range(13, 3, -1))):
+        if all(-(-r.prompt_tokens // size) == len(r.blocks) for r in blocked):
+            return size
+    return MOONCAKE_BLOCK_TOKENS

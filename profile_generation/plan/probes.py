@@ -1,0 +1,76 @@
+"""The points of a capacity search, planned one at a time."""
+
+from __future__ import annotations
+
+import math
+
+from profile_generation.plan.files import read_material
+from profile_generation.plan.points import Load, fixed_lengths, point_spec, with_advice
+from profile_generation.plan.spec import PointSpec, Variant
+from profile_generation.settings.objectives import PER_TOKEN, parse_limit
+from profile_generation.settings.settings import Settings
+
+#: Twice the bare minimum, so that one outlier does not decide a percentile.
+_SUPPORT = 2
+_FEWEST_REQUESTS = 20
+#: A queue's waits are correlated, so an open loop needs more requests, and time for a backlog to show.
+_FEWEST_ARRIVALS = 200
+_LATENCIES_A_PROBE = 10
+_MOST_ARRIVALS = 100_000
+_USUAL_PROBES = 16
+#: The output length assumed where a data set decides it.
+_SHORT_OUTPUT_TOKENS = 16
+
+
+def requests_needed(s: Settings) -> int:
+    """Enough to support every percentile asked for."""
+    output = s.sharegpt_output_len or (s.random_output_len or 0) // 2 or _SHORT_OUTPUT_TOKENS
+    gaps = max((output if s.dataset or s.random_lengths else s.completion_tokens[0]) - 1, 1)
+    needs = [
+        limit.samples_needed / (gaps if limit.metric in PER_TOKEN else 1) for limit in map(parse_limit, s.slo)
+    ]
+    return max(math.ceil(_SUPPORT * max(needs) / max(1 - s.cancel_rate, 0.1)), _FEWEST_REQUESTS)
+
+
+class Probes:
+    """The same loads in the same order give the same points, so a resumed search finds its saved ones."""
+
+    def __init__(self, variant: Variant) -> None:
+        s = variant.settings
+        self._lengths = fixed_lengths(s)[0]
+        rows = _USUAL_PROBES * (s.num_prompts or requests_needed(s)) + 4 * s.max_concurrency * s.test_round
+        self._material = read_material(s, rows)
+        self._variant = with_advice(variant, self._material)
+        self._planned: list[PointSpec] = []
+
+    def bounds(self) -> list[PointSpec]:
+        """The lowest and the highest concurrency. They size the engine, and need not be measured."""
+        specs: list[PointSpec] = []
+        for concurrency in sorted({1, self._variant.settings.max_concurrency}):
+            specs.append(point_spec(self._variant, self._closed(concurrency), self._material, specs))
+        return specs
+
+    def at_concurrency(self, concurrency: int) -> PointSpec:
+        return self._add(self._closed(concurrency))
+
+    def at_rate(self, rate: float, typical_e2e_s: float) -> PointSpec:
+        s, count = self._variant.settings, None
+        if s.num_prompts is None and s.duration is None:
+            waits_s = [limit.limit_ms / 1e3 for limit in map(parse_limit, s.slo) if limit.metric == "ttft"]
+            arrivals = math.ceil(rate * _LATENCIES_A_PROBE * max([typical_e2e_s, *waits_s]))
+            count = max(requests_needed(s), _FEWEST_ARRIVALS, min(arrivals, _MOST_ARRIVALS))
+        cap = s.max_concurrency if "max_concurrency" in s.given else None
+        return self._add(Load(cap, rate, self._lengths, count))
+
+    def _closed(self, concurrency: int) -> Load:
+        s, count = self._variant.settings, None
+        if s.num_prompts:
+            # With fewer, staggered sessions would never all be in flight.
+            count = max(s.num_prompts, 2 * concurrency)
+        elif s.duration is None:
+            count = max(requests_needed(s), concurrency * s.test_round)
+        return Load(concurrency, None, self._lengths, count)
+
+    def _add(self, load: Load) -> PointSpec:
+        self._planned.append(point_spec(self._variant, load, self._material, self._planned))
+        return self._planned[-1]

@@ -1,0 +1,159 @@
+"""Arrivals, steady state, prefix hits, turns, objectives and capacity."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from profile_generation.report.sections.capacity import capacity_tables
+from profile_generation.report.table import ABSENT, Column, Table, figure, label
+from profile_generation.store.schema.run import Point, Run
+
+
+def _at(path: str) -> Callable[[Point], Any]:
+    return lambda point: functools.reduce(
+        lambda part, name: getattr(part, name, None), path.split("."), point
+    )
+
+
+def _word(path: str, yes: str, no: str) -> Callable[[Point], str | None]:
+    return lambda point: {True: yes, False: no}.get(_at(path)(point))
+
+
+_verdict = _word("slo.met", "pass", "fail")
+_growing = _word("traffic.queue_growing", "yes", "no")
+
+COLUMNS = [
+    Column("offered_rate", _at("traffic.offered_rate")),
+    Column("achieved_rate", _at("traffic.achieved_rate")),
+    Column("send_delay_p99_ms", _at("traffic.send_delay_ms.p99")),
+    Column("queue_growing", _growing),
+    Column("steady_output_tok_per_s", _at("traffic.steady.output_tok_per_s"), 2),
+    Column("intended_hit_rate", _at("traffic.intended_hit_rate"), 4),
+    Column("observed_hit_rate", _at("traffic.observed_hit_rate"), 4),
+    Column("slo", _verdict),
+    Column("slo_attainment", _at("slo.attainment"), 4),
+    Column("goodput_requests_per_s", _at("slo.goodput_requests_per_s")),
+    Column("goodput_tok_per_s", _at("slo.goodput_tok_per_s"), 2),
+]
+
+
+def tables(run: Run) -> list[Table]:
+    found = [_requests(run), _arrivals(run), _steady(run), _hits(run), _turns(run), _objectives(run)]
+    return [table for table in found if table.rows] + capacity_tables(run)
+
+
+def _figures(point: Point, *paths: str) -> list[str]:
+    return [figure(_at(path)(point)) for path in paths]
+
+
+def _share(value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    return f"{min(value, 0.999):.1%}" if value < 1 else "100%"
+
+
+def _count(value: int | None) -> str:
+    return ABSENT if value is None else f"{value:,}"
+
+
+def _reasons(points: list[Point], name: str, subject: str) -> list[str]:
+    return sorted({f"{subject}: {point.sources[name]}." for point in points if name in point.sources})
+
+
+def _requests(run: Run) -> Table:
+    points = [point for point in run.points if point.traffic and run.command == "throughput"]
+    counts = ("requests_ok", "requests_failed", "requests_cancelled", "peak_concurrency")
+    rows = [
+        [
+            label(point),
+            *(_count(getattr(point.metrics, name)) for name in (*counts, "input_tokens", "output_tokens")),
+            *_figures(point, "metrics.duration_s", "metrics.requests_per_s"),
+        ]
+        for point in points
+    ]
+    headers = ["point", "ok", "failed", "cancelled", "most in\nflight", "input\ntokens", "output\ntokens"]
+    inside = {point.traffic.tokenized_in_request for point in points if point.traffic}
+    notes = {
+        True: "Prompts were tokenized inside the timed request.",
+        False: "The profiler tokenized no prompt inside the timed request.",
+    }
+    said = [note for key, note in notes.items() if inside == {key}]
+    return Table("Requests", [*headers, "duration\ns", "requests\n/s"], rows, said)
+
+
+def _arrivals(run: Run) -> Table:
+    rows = [
+        [
+            label(point),
+            *_figures(point, "traffic.offered_rate", "traffic.achieved_rate"),
+            *_figures(point, "traffic.send_delay_ms.p50", "traffic.send_delay_ms.p99"),
+            _count(point.metrics.peak_concurrency),
+            _growing(point) or ABSENT,
+        ]
+        for point in run.points
+        if point.traffic and point.traffic.send_delay_ms
+    ]
+    headers = ["point", "offered\n/s", "achieved\n/s", "send delay\np50 ms", "send delay\np99 ms"]
+    notes = ["Latency counts from the scheduled time, so it includes the send delay."]
+    return Table("Arrivals", [*headers, "most in\nflight", "queue\ngrows"], rows, notes)
+
+
+def _steady(run: Run) -> Table:
+    points = [point for point in run.points if point.traffic]
+    names = ("ramp_s", "window_s", "drain_s", "output_tok_per_s", "ttft_ms.p50", "ttft_ms.p99", "itl_ms.p99")
+    rows = [[label(p), *_figures(p, *(f"traffic.steady.{name}" for name in names))] for p in points]
+    headers = ["point", "ramp\ns", "steady\ns", "drain\ns", "output\ntok/s", "TTFT p50\nms", "TTFT p99\nms"]
+    burst = any(point.traffic and point.traffic.opening_burst for point in points)
+    included = "ramp, drain and the opening burst (see --stagger)" if burst else "ramp and drain"
+    notes = [
+        f"Figures in the other tables include {included}.",
+        *_reasons(points, "traffic.steady", "Window"),
+    ]
+    return Table("Steady state", [*headers, "ITL p99\nms"], rows, notes, detail=run.command == "capacity")
+
+
+def _hits(run: Run) -> Table:
+    rows = [
+        [label(point), _share(point.traffic.intended_hit_rate), _share(point.traffic.observed_hit_rate)]
+        for point in run.points
+        if point.traffic and point.traffic.intended_hit_rate is not None
+    ]
+    notes = _reasons(run.points, "traffic.observed_hit_rate", "Observed")
+    return Table("Prefix cache hits, of prompt tokens", ["point", "intended", "observed"], rows, notes)
+
+
+def _turns(run: Run) -> Table:
+    rows = [
+        [
+            label(point),
+            *map(_count, (turn.turn, turn.requests_ok, turn.requests_failed)),
+            *map(figure, (turn.prompt_tokens, turn.output_tokens, turn.ttft_ms.p50, turn.ttft_ms.p99)),
+            *map(figure, (turn.tpot_ms.mean, turn.e2e_ms.mean)),
+        ]
+        for point in run.points
+        for turn in (point.traffic.turns if point.traffic else ())
+    ]
+    headers = ["point", "turn", "ok", "failed", "prompt\ntokens", "output\ntokens", "TTFT p50\nms"]
+    headers += ["TTFT p99\nms", "TPOT mean\nms", "e2e mean\nms"]
+    notes = _reasons(run.points, "traffic.turns", "History")
+    return Table("Turns", headers, rows, notes, detail=run.command == "capacity")
+
+
+def _objectives(run: Run) -> Table:
+    judged = [(point, point.slo) for point in run.points if point.slo]
+    names = [str(objective).replace("<=", "\n<=") for objective in judged[0][1].objectives] if judged else []
+    rows = [
+        [
+            label(point),
+            "pass" if slo.met else "fail",
+            *(figure(each.value_ms) + ("" if each.met else " miss") for each in slo.objectives),
+            _count(point.metrics.requests_failed),
+            _share(slo.attainment),
+            *map(figure, (slo.goodput_requests_per_s, slo.goodput_tok_per_s)),
+        ]
+        for point, slo in judged
+    ]
+    headers = ["point", "verdict", *names, "failed", "requests\nwithin", "goodput\nreq/s", "goodput\ntok/s"]
+    return Table("Objectives", headers, rows)

@@ -1,0 +1,58 @@
+"""The search for the highest load that meets the objectives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from profile_generation.analysis.capacity import conclude, why_missed
+from profile_generation.plan.probes import Probes
+from profile_generation.plan.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate
+from profile_generation.plan.spec import PointSpec, Variant
+from profile_generation.runner.sweep import open_sweep
+from profile_generation.settings.settings import Settings
+from profile_generation.store.schema.run import Point, Run
+from profile_generation.store.schema.traffic import Capacity
+
+
+def bounding_specs(variant: Variant) -> list[PointSpec]:
+    return Probes(variant).bounds()
+
+
+def search(variant: Variant) -> Run:
+    probes = Probes(variant)
+    with open_sweep(variant.settings, [], largest=probes.bounds()) as sweep:
+        saved = {point.id: point for point in sweep.run.points}
+        # Where nothing ever worked, a resume is a retry after mending the cause.
+        worked = any(point.status == "ok" for point in saved.values())
+
+        def measure(spec: PointSpec) -> Point:
+            point = saved.get(spec.id)
+            if worked and point and point.status not in ("ok", "pending", "interrupted"):
+                return point
+            return sweep.measure(spec)
+
+        sweep.run.capacity = Capacity()
+        sweep.run.capacity = find_capacity(variant.settings, probes, measure)
+        sweep.save()
+    return sweep.run
+
+
+def find_capacity(settings: Settings, probes: Probes, measure: Callable[[PointSpec], Point]) -> Capacity:
+    points: list[Point] = []
+
+    def passes(spec: PointSpec) -> bool:
+        points.append(measure(spec))
+        return why_missed(points[-1]) is None
+
+    def passes_with(concurrency: int) -> bool:
+        return passes(probes.at_concurrency(concurrency))
+
+    found: float | None = None
+    if settings.search == "concurrency":
+        found = highest_concurrency(passes_with, settings.max_concurrency)
+    elif any(map(passes_with, sorted({1, min(FIRST_CONCURRENCY, settings.max_concurrency)}, reverse=True))):
+        # A closed loop that passes shows the scale of the rates, which could lie anywhere.
+        scout = points[-1].metrics
+        first, e2e_s = (scout.requests_per_s or 1) / settings.turns, (scout.e2e_ms.mean or 0) / 1e3
+        found = highest_rate(lambda rate: passes(probes.at_rate(rate, e2e_s)), first, settings.max_rate)
+    return conclude(settings, points, found is not None)
