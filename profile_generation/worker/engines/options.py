@@ -64,9 +64,8 @@ def transformers_batch_tokens(options: Mapping[str, Any]) -> int:
 def transformers_wanted_tokens(options: Mapping[str, Any]) -> int:
     """A KV pool in which a full batch of the longest requests never waits."""
     block = int(options.get("cache_block_seq_len", BLOCK_TOKENS))
-    return block * math.ceil(
-        _HEADROOM * options["max_batch_size"] * math.ceil(options["session_len"] / block)
-    )
+    blocks: int = options["max_batch_size"] * math.ceil(options["session_len"] / block)
+    return block * math.ceil(_HEADROOM * blocks)
 
 
 def transformers_pool_tokens(

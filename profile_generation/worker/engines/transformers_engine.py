@@ -54,9 +54,10 @@ class TransformersEngine:
 
     def info(self) -> dict[str, Any]:
         config, options = self._manager.continuous_batching_config, self._options
-        settings = {
+        settings: dict[str, Any] = {
             **{name: getattr(config, name, None) for name in BATCHING_OPTIONS},
-            **{name: options[name] for name in ("revision", "cache_max_entry_count") if name in options},
+            "revision": options.get("revision"),
+            "cache_max_entry_count": options.get("cache_max_entry_count"),
             "device": options["device"],
             "dtype": str(self._model.dtype).replace("torch.", ""),
             "attn_implementation": self._model.config._attn_implementation,

@@ -1,0 +1,29 @@
+"""What is installed, what would run, what is missing and the command that mends it. Loads no engine."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", type=os.path.expanduser, metavar="MODEL", help="also check this model's files"
+    )
+    parser.add_argument(
+        "--python", type=os.path.expanduser, metavar="PATH", help="look for engines in this interpreter"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from profile_generation.report.console import say
+    from profile_generation.runner.doctor import examine
+
+    problems = 0
+    for finding in examine(arguments.model, arguments.python):
+        say(f"{'!' if finding.remedy else ' '} {finding.topic:<14}{finding.text}")
+        if finding.remedy:
+            say(f"{'':<16}to mend it: {finding.remedy}")
+            problems += 1
+    say(f"\n{problems} problem{'s' * (problems > 1)}, marked with !" if problems else "\nNo problems found.")
+    return 0

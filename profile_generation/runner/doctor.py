@@ -1,0 +1,134 @@
+"""What `doctor` finds out about the installed packages and a model."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from profile_generation import __version__
+from profile_generation.errors import UsageError
+from profile_generation.model.files import is_hub_name, model_file, read_config, read_json
+from profile_generation.model.footprint import deploy
+from profile_generation.model.shape import language_config
+from profile_generation.monitor.gpus import Survey, survey
+from profile_generation.plan.spec import Variant
+from profile_generation.report.table import size
+from profile_generation.runner import doctor_host as host
+from profile_generation.runner.backends import auto_backend, resolve
+from profile_generation.runner.doctor_host import Finding
+from profile_generation.runner.interpreter import Interpreter, inspect_interpreter
+from profile_generation.settings.settings import make_settings
+from profile_generation.worker.engines.lmdeploy.releases import parse_release
+
+#: From this release on, the `pynvml` distribution has no module of that name, and depends on nvidia-ml-py.
+_HARMLESS_PYNVML = (12, 0)
+_OLDEST_NVIDIA_ML_PY = (12, 535)
+
+
+def examine(model: str | None, python: str | None) -> Iterator[Finding]:
+    own, worker, gpus = inspect_interpreter(None), inspect_interpreter(python), survey()
+    yield Finding("profiler", f"{__version__}, on Python {own.version} at {own.executable}")
+    if python:
+        yield Finding("worker", f"Python {worker.version} at {worker.executable}")
+    yield from _engines(worker, gpus)
+    backend, reason = auto_backend(worker)
+    yield from _auto(backend, reason, python)
+    yield nvml_binding(own)
+    yield from host.gpus(gpus)
+    yield from (host.descriptors(), host.shared_memory(), host.processors())
+    if model:
+        yield from _model(model, backend, gpus)
+
+
+def _pip(interpreter: Interpreter) -> str:
+    return f"{shlex.quote(interpreter.executable)} -m pip"
+
+
+def _engines(worker: Interpreter, gpus: Survey) -> Iterator[Finding]:
+    for name in ("lmdeploy", "transformers", "torch"):
+        version = worker.packages.get(name)
+        if version is None:
+            wanted = name == "lmdeploy" and gpus.visible
+            yield Finding(
+                name,
+                "not installed" + (f"; to profile it: {_pip(worker)} install lmdeploy" if wanted else ""),
+            )
+        elif name == "torch" and version.endswith("+cpu") and gpus.visible:
+            remedy = f"{_pip(worker)} install --force-reinstall torch, from an index that has CUDA builds"
+            yield Finding(name, f"{version}, a build that cannot use the GPUs", remedy)
+        else:
+            yield Finding(name, version)
+    for name, target in worker.plug_ins.items():
+        yield Finding("plug-in", f"--backend {name} is {target}")
+
+
+def _auto(backend: str, reason: str, python: str | None) -> Iterator[Finding]:
+    """Asks the checks that a sweep starts with, so that the two cannot disagree."""
+    text = f"takes {backend}: {reason}"
+    try:
+        variant = resolve(Variant(make_settings("sweep", {"backend": backend, "python": python})))
+    except UsageError as error:
+        problem, _, remedy = str(error).partition(" Run: ")
+        yield Finding(
+            "auto", f"{text}. {problem}" if remedy else f"{text}, which cannot run", remedy or problem
+        )
+        return
+    yield Finding("auto", text)
+    yield from (Finding("", message) for _, message in variant.warnings)
+
+
+def nvml_binding(own: Interpreter) -> Finding:
+    """The monitor runs in our environment, whatever `--python` says."""
+    official, other = own.packages.get("nvidia-ml-py"), own.packages.get("pynvml")
+    install = f"{_pip(own)} install --upgrade --force-reinstall nvidia-ml-py"
+    if other and parse_release(other) < _HARMLESS_PYNVML:
+        text = f"the old pynvml distribution ({other}) shadows nvidia-ml-py, so GPU readings may be absent"
+        return Finding("pynvml", text, f"{_pip(own)} uninstall -y pynvml && {install}")
+    if official is None or parse_release(official) < _OLDEST_NVIDIA_ML_PY:
+        return Finding(
+            "pynvml", f"nvidia-ml-py {f'{official} is too old' if official else 'is missing'}", install
+        )
+    return Finding("pynvml", f"from nvidia-ml-py {official}")
+
+
+def _model(model: str, backend: str, gpus: Survey) -> Iterator[Finding]:
+    whole = read_config(model)
+    if whole is None:
+        if is_hub_name(model):
+            text = f"'{model}' is no folder here, and the hub gave no config.json for it"
+            yield Finding(
+                "model", text, "check the name and the network; for a gated model, run: hf auth login"
+            )
+        else:
+            problem = "has no readable config.json" if Path(model).exists() else "does not exist"
+            yield Finding(
+                "model", f"'{model}' {problem}", "give the folder that holds the model's config.json"
+            )
+        return
+    config = language_config(whole)
+    dtype = "auto" if gpus.visible else "float32"  # as the transformers engine loads it on the CPU
+    held = deploy(model, {"backend": backend, "dtype": dtype}, download=True)
+    positions = config.get("max_position_embeddings") or config.get("n_positions")
+    context = f"a context of {positions:,} tokens" if type(positions) is int else "no stated context"
+    quantized = f", {held.checkpoint.quant_method}" if held.checkpoint.quant_method else ""
+    yield Finding("model", f"{model}: {config.get('model_type', 'of unknown type')}{quantized}, {context}")
+    if "auto_map" in whole or "auto_map" in (read_json(model, "tokenizer_config.json") or {}):
+        yield Finding("", "it brings Python code of its own, which runs only with --trust-remote-code")
+    if model_file(model, "tokenizer.json") is None:
+        yield Finding(
+            "", "it has no tokenizer.json: text prompts need transformers here, or --tokenizer NAME"
+        )
+    yield _weights(held.gpu_weights_bytes(), held.dtype, backend, gpus)
+
+
+def _weights(weights_bytes: float | None, dtype: str, backend: str, gpus: Survey) -> Finding:
+    if weights_bytes is None:
+        return Finding("weights", "of unknown size; --dry-run says why")
+    text = f"about {size(weights_bytes)} as {dtype}; --dry-run predicts the KV cache too"
+    card_bytes = gpus.visible[0].total_bytes if gpus.visible else None
+    if not card_bytes or weights_bytes < card_bytes:
+        return Finding("weights", text)
+    cards = 2 ** int(weights_bytes // card_bytes).bit_length()
+    remedy = f"--tp {cards}" if backend != "transformers" else f"--backend turbomind --tp {cards}"
+    return Finding("weights", f"about {size(weights_bytes)}, more than a GPU's {size(card_bytes)}", remedy)

@@ -1,0 +1,93 @@
+"""Starts the reference server, and turns its notes into the figures that a perfect client would report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import http.client
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+import numpy as np
+
+from profile_generation.runner import reference_server
+from profile_generation.runner.reference_replies import Schedule
+from profile_generation.runner.reference_server import Served
+from profile_generation.store.recording import Floats, Ints, Recording, from_result
+from profile_generation.worker.protocol import Result
+from profile_generation.worker.recorder import RequestRecord
+
+_TIMEOUT_S = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    url: str
+    schedule: Schedule
+
+    @property
+    def port(self) -> int:
+        return urlsplit(self.url).port or 0
+
+    def truth(self, last: int) -> Recording:
+        """The `last` requests to arrive since the previous call, which leaves out probes and warm-up."""
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.port, timeout=_TIMEOUT_S)
+        ) as connection:
+            connection.request("GET", "/truth")
+            served = msgspec.json.decode(connection.getresponse().read(), type=list[Served])
+        served.sort(key=lambda each: each.arrived_ns)
+        records = [self._record(each) for each in served[max(len(served) - last, 0) :]]
+        return from_result(Result(records[0].start_ns if records else 0, records, {}))
+
+    def ideal_tok_per_s(self, streams: int, tokens: int) -> float:
+        """With a server that is never late, and a client that sends each request the moment it may."""
+        return streams * tokens * 1e9 / self.schedule.chunks(tokens)[-1][0]
+
+    def _record(self, served: Served) -> RequestRecord:
+        record = RequestRecord(0, 0, served.prompt_tokens, served.output_tokens)
+        record.start_ns = record.sent_ns = served.arrived_ns
+        record.end_ns = served.chunk_ns[-1]
+        for time_ns in served.chunk_ns:
+            record.add_chunk(
+                time_ns, min(self.schedule.tokens_per_chunk, served.output_tokens - record.tokens)
+            )
+        if served.tag is not None:
+            record.facts["tag"] = served.tag
+        return record
+
+
+@contextlib.contextmanager
+def reference(schedule: Schedule) -> Iterator[Reference]:
+    """The server, in a process that ends with this one."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in dataclasses.asdict(schedule).items()]
+    with subprocess.Popen(
+        [sys.executable, "-m", reference_server.__name__, "--child", *flags],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        cwd=Path(__file__).parents[2],  # so that it finds this copy of the package, installed or not
+        start_new_session=True,
+    ) as process:
+        try:
+            assert process.stdout is not None
+            url = process.stdout.readline().strip()
+            if not url:
+                raise OSError("the reference server did not start; its message is above")
+            yield Reference(url, schedule)
+        finally:
+            process.kill()
+
+
+def stamp_errors_ms(measured: Recording, truth: Recording) -> Floats:
+    """How long after it was ready each token was stamped. Both sides tag their requests alike."""
+
+    def by_tag(recording: Recording) -> Ints:
+        tags = np.repeat(recording.fact("tag"), recording.request_chunks)
+        return recording.chunk_ns[np.argsort(tags, kind="stable")]
+
+    return (by_tag(measured) - by_tag(truth)) / 1e6

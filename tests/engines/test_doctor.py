@@ -1,0 +1,114 @@
+import json
+import os
+import resource
+import shutil
+import subprocess
+import venv
+
+import pytest
+
+from profile_generation.runner import doctor_host
+from tests.support.command import ROOT, cli, command_line, environment
+from tests.support.nvml import GIB, Driver
+from tests.support.tiny_model import tiny_model
+
+
+def doctor(folder, *arguments, **options):
+    """Each topic's lines, remedy included. A problem's begins with `!`."""
+    done = cli(folder, "doctor", *arguments, **options)
+    assert (done.status, done.stderr) == (0, ""), done.output
+    found = {}
+    for line in done.stdout.split("\n\n")[0].splitlines():
+        if line[2:16].strip():
+            topic = line[2:16].strip()
+        found[topic] = found.get(topic, "") + line
+    return found
+
+
+def fake_distribution(folder, name, version):
+    info = folder / f"{name}-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
+
+
+def test_an_interpreter_with_nothing_installed(tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    python = tmp_path / "bare/bin/python"
+    found = doctor(tmp_path, tmp_path / "absent", "--python", python)
+    assert str(python) in found["worker"]
+    assert all("not installed" in found[name] for name in ("lmdeploy", "transformers", "torch"))
+    assert found["auto"].startswith("!")
+    assert f"to mend it: {python} -m pip install 'transformers>=" in found["auto"]
+    assert found["model"].startswith("!")
+    assert "does not exist" in found["model"]
+
+
+def test_a_path_that_is_no_interpreter(tmp_path):
+    done = cli(tmp_path, "doctor", "--python", tmp_path)
+    assert done.status == 2
+    assert "not an interpreter" in done.stderr
+
+
+def test_gpus_their_tenants_and_a_model_that_does_not_fit(tmp_path):
+    driver = Driver.create(tmp_path, count=4)
+    driver.set(0, total=2**19)
+    driver.add(1, 10 * GIB, os.getpid())
+    driver.add(2, 5 * GIB)
+    driver.add(3, 5 * GIB)
+    env = driver.env | fake_distribution(tmp_path, "lmdeploy", "0.18.0") | {"CUDA_VISIBLE_DEVICES": "0,1,2"}
+    found = doctor(tmp_path, tiny_model(), env=env)
+    assert "takes turbomind: lmdeploy 0.18.0 and a GPU" in found["auto"]
+    assert [found[f"GPU {n}"][0] for n in range(4)] == [" ", "!", "!", " "]
+    assert f"pid {os.getpid()} (" in found["GPU 1"]
+    assert "10.0 GiB" in found["GPU 1"]
+    assert "--wait-for-idle" in found["GPU 2"]
+    assert "hidden by CUDA_VISIBLE_DEVICES" in found["GPU 3"]
+    assert "llama, a context of 8,192 tokens" in found["model"]
+    assert "to mend it: --tp 2" in found["weights"]
+
+
+def test_the_old_pynvml_and_a_model_with_its_own_code(tmp_path):
+    (tmp_path / "pynvml").mkdir()
+    (tmp_path / "pynvml/__init__.py").write_text("")
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    (model / "tokenizer_config.json").write_text(json.dumps({"auto_map": {}}))
+    found = doctor(tmp_path, model, env=fake_distribution(tmp_path, "pynvml", "11.5.0"))
+    assert found["pynvml"].startswith("!")
+    assert "pip uninstall -y pynvml &&" in found["pynvml"]
+    assert "--trust-remote-code" in found["model"]
+
+
+def test_a_low_descriptor_limit():
+    done = subprocess.run(
+        command_line("doctor"),
+        env=environment(),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024)),
+        capture_output=True,
+        text=True,
+    )
+    assert "! descriptors   256 open files, raised up to 1,024" in done.stdout
+    assert "--ulimit nofile=" in done.stdout
+
+
+@pytest.mark.parametrize(("free_bytes", "is_problem"), [(64 << 20, True), (8 << 30, False)])
+def test_shared_memory(monkeypatch, free_bytes, is_problem):
+    usage = shutil.disk_usage("/")._replace(total=free_bytes, free=free_bytes)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert ("--shm-size" in (doctor_host.shared_memory().remedy or "")) == is_problem
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "is_problem"),
+    [
+        ("0::/job", {"job/cpu.max": "50000 100000\n"}, True),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "25000\n", "cpu/cpu.cfs_period_us": "50000\n"}, True),
+        ("0::/job", {"job/cpu.max": "max 100000\n"}, False),
+    ],
+)
+def test_a_cpu_quota(tmp_path, membership, files, is_problem):
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    found = doctor_host.processors(tmp_path / "cgroup", tmp_path)
+    assert ("a quota of 0.5" in found.text) == (found.remedy is not None) == is_problem
