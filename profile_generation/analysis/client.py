@@ -106,15 +106,15 @@ def _count_warnings(ok: _Requests) -> Iterator[Notice]:
         yield Notice(
             "prompt_length",
             f"The server counted {counted[off].mean():,.1f} prompt tokens on average where "
-            f"{target[off].mean():,.1f} were asked for, in {off.sum():,} of {requests:,} requests. The figures "
-            "use its count. Name the model's own tokenizer with --tokenizer; a prompt cannot be shorter "
-            "than the chat template.",
+            f"{target[off].mean():,.1f} were asked for, in {off.sum():,} of {requests:,} requests. The "
+            "figures use its count. Name the model's own tokenizer with --tokenizer; a prompt cannot be "
+            "shorter than the chat template.",
         )
     if hidden := ok.total("hidden_tokens"):
         yield Notice(
             "hidden_reasoning",
-            f"The server counted {hidden:,} reasoning tokens that it never streamed. First-token time includes "
-            "making them and decode speed is unreliable. Turn reasoning off, or have it streamed, "
+            f"The server counted {hidden:,} reasoning tokens that it never streamed. First-token time "
+            "includes making them and decode speed is unreliable. Turn reasoning off, or have it streamed, "
             "through --extra-body.",
         )
 
@@ -130,8 +130,13 @@ def _distortions(client: Client, ok: _Requests) -> Iterator[str]:
             f"{merged / client.events:.1%} of the chunks were read together with the one before "
             f"(lag up to {np.nanmax(lag_ms):.1f} ms), which blurs the token gaps"
         )
+    late_first = behind & (ok.fact("merged_first") == 1)
+    if (
+        share := _share_distorted(np.where(late_first, gap_ms, 0), ok.each(request_ttft_ms))
+    ) > _TELLING_SHARE:
+        yield f"in {share:.1%} of the requests the first token was read with the second, and has its time"
     if client.clock == "process" and (share := _share_distorted(lag_ms, gap_ms)) > _TELLING_SHARE:
-        yield f"without kernel stamps, up to {np.nanmax(lag_ms):.1f} ms of lag is in {share:.0%} of the requests"
+        yield f"without kernel stamps, up to {np.nanmax(lag_ms):.1f} ms of lag is in {share:.0%} of requests"
     delay_ms, e2e_ms = ok.fact("send_delay_ms"), ok.each(request_e2e_ms)
     # Under a schedule the delay is inside the latency; in a closed loop it is load that was not offered.
     scheduled = ok.each(lambda r: (r.request_start_ns < r.request_sent_ns).astype(np.float64)) == 1

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from profile_generation.errors import UsageError, did_you_mean
 from profile_generation.settings.option import flag, option, options_of
-from profile_generation.settings.secrets import KEY_VARIABLE
+from profile_generation.settings.secrets import KEY_VARIABLE, secrets_of
 from profile_generation.settings.values import choice, integer, key_name, many, pairs, path, scalar, text
 from profile_generation.worker.engines.openai.scrubbing import REDACTED
 
@@ -119,10 +119,7 @@ class ServerOptions:
 
 
 def check_server(settings: Settings) -> None:
-    """Refuse what cannot work. Settings with variants are checked again for each variant."""
-    if settings.variants or {"url", "server_cmd", "backend"} & set(map(key_name, settings.vary)):
-        if not settings.url and not settings.server_cmd and _a_variant_names_a_server(settings):
-            return
+    """For one variant's settings."""
     if not settings.uses_server:
         for name in sorted(settings.given & options_of(ServerOptions).keys()):
             raise UsageError(f"{flag(name)} is for a server. Add --url or --server-cmd, or leave it out.")
@@ -145,11 +142,6 @@ def check_server(settings: Settings) -> None:
         _check_url(settings, settings.url)
     else:
         _check_command(settings)
-
-
-def _a_variant_names_a_server(settings: Settings) -> bool:
-    changes = [*settings.variants.values(), settings.vary]
-    return any(key_name(key) in ("url", "server_cmd") for change in changes for key in change)
 
 
 def _check_url(settings: Settings, url: str) -> None:
@@ -179,7 +171,7 @@ def _check_command(settings: Settings) -> None:
             "--server-cmd runs without a shell. Begin it with `env NAME=VALUE` to set a variable, and leave "
             "out pipes and redirections: the server's output is kept in engine.log."
         )
-    if not (settings.variants or _PLACEHOLDER.search(words[0])):
+    if not _PLACEHOLDER.search(words[0]):
         server_arguments(settings, dict.fromkeys(settings.vary, ""), 0)
     endpoint_for(settings, "localhost")
 
@@ -220,7 +212,6 @@ def _api_in(url: str) -> str | None:
 
 
 def endpoint_for(settings: Settings, url: str) -> Endpoint:
-    from profile_generation.settings.secrets import secrets_of
     from profile_generation.worker.engines.openai.endpoint import endpoint_of
 
     key = _key_in_command(settings) or os.environ.get(KEY_VARIABLE, "").strip()

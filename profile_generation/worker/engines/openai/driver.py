@@ -1,0 +1,142 @@
+"""The `openai` backend: it gets to know the server, then runs plans against it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import time
+
+from profile_generation.errors import UsageError
+from profile_generation.model.tokenizer import Tokenizer, load_tokenizer
+from profile_generation.worker.engines.openai.clock import Clock
+from profile_generation.worker.engines.openai.dial import find_address
+from profile_generation.worker.engines.openai.gauges import polling, read_gauges
+from profile_generation.worker.engines.openai.loop import Loop
+from profile_generation.worker.engines.openai.options import ClientOptions
+from profile_generation.worker.engines.openai.pool import Pool
+from profile_generation.worker.engines.openai.probe import Probe
+from profile_generation.worker.engines.openai.processes import Children, Setup
+from profile_generation.worker.engines.openai.sessions import Sessions
+from profile_generation.worker.engines.openai.shares import shares_of
+from profile_generation.worker.engines.openai.survey import survey
+from profile_generation.worker.engines.openai.vocabulary import choose_vocabulary
+from profile_generation.worker.failures import InputError
+from profile_generation.worker.plan import Plan
+from profile_generation.worker.protocol import Load, Ready
+from profile_generation.worker.recorder import Recorder
+
+_REACH_TIMEOUT_S = 8.0
+#: For the interpreter's own files, the parent's channel and /metrics.
+_SPARE_FILES = 32
+_MOST_FILES = 1 << 20
+
+
+class ServerDriver:
+    def __init__(self, load: Load, clock: Clock | None = None) -> None:
+        self._load, self._options = load, ClientOptions(**load.options)
+        self._file_limit = _raise_file_limit()
+        endpoint = self._options.endpoint
+        try:
+            address = find_address(endpoint, _REACH_TIMEOUT_S)
+        except OSError as error:
+            raise InputError(endpoint.explain(error)) from None
+        self._survey = survey(endpoint, load.model, _REACH_TIMEOUT_S)
+        self._pool = Pool(Loop(clock or Clock()), endpoint, address)
+        self._children: Children | None = None
+        try:
+            probe = Probe(self._pool, self._survey, self._options, load.model, load.stall_timeout_s)
+            probe.settle_fields()
+            tokenizer_name, tokenizer = self._find_tokenizer()
+            self._vocabulary = choose_vocabulary(probe, self._survey, tokenizer)
+        except BaseException:
+            self.close()
+            raise
+        self._probe, self._dialect = probe, probe.dialect
+        self._tokenizer_name = tokenizer_name
+        # A server with a thread for each connection would keep one for the probe's.
+        self._pool.prepare(0)
+        self._has_gauges = bool(read_gauges(endpoint, self._dialect.model))
+        if self._options.processes > 1:
+            arguments = (tokenizer_name, self._options.trust_remote_code) if tokenizer_name else None
+            self._children = Children(self._options.processes, Setup(address, self._pool.reuse, arguments))
+
+    def ready(self) -> Ready:
+        endpoint, dialect, ids = self._options.endpoint, self._dialect, self._vocabulary.ids
+        warnings = list(self._probe.warnings)
+        proxy = f"{endpoint.proxy.host}:{endpoint.proxy.port}" if endpoint.proxy else None
+        if proxy:
+            note = f"Requests go through the proxy {proxy}, whose delay is in every figure"
+            warnings.append(("proxy", f"{note}. --proxy none connects directly."))
+        return Ready(
+            name=self._survey.name or "OpenAI-compatible server",
+            version=self._survey.version,
+            backend="openai",
+            settings={
+                "served_model": dialect.model,
+                "api": "chat" if dialect.chat else "completions",
+                "prompts_sent_as": "ids" if dialect.takes_ids else "text",
+                "tokenizer": self._tokenizer_name,
+                # Names only: the values of --extra-body may be secret.
+                "request_fields": sorted(dialect.fields),
+                "dropped_fields": self._probe.dropped,
+                "sampling": {name: v for name, v in self._options.sampling.items() if name in dialect.fields},
+                "proxy": proxy,
+            },
+            context_limit=self._survey.context_limit,
+            vocab_size=ids[-1] + 1,
+            special_ids=sorted(set(range(ids[-1])).difference(ids)),
+            warnings=warnings,
+            process={"sessions": "http", "client_processes": self._options.processes},
+        )
+
+    def run(self, plan: Plan, recorder: Recorder) -> int:
+        shares = shares_of(plan, self._load, self._dialect, self._vocabulary, self._options.processes)
+        if not shares:
+            return time.monotonic_ns()
+        if not plan.open_loop and len(shares[0].slots) + _SPARE_FILES > self._file_limit:
+            raise InputError(
+                f"{len(shares[0].slots):,} streams need more open files than the hard limit of "
+                f"{self._file_limit:,} (ulimit -Hn). Raise it, or spread them with --client-processes."
+            )
+        if self._children:
+            run_children = self._children.prepare(shares)
+            with self._gauges_polled(recorder):
+                return run_children(recorder)
+        sessions = Sessions(shares[0], self._pool, self._vocabulary.tokenizer, recorder)
+        sessions.prepare()
+        with self._gauges_polled(recorder):
+            start_ns = time.monotonic_ns()
+            sessions.run(start_ns)
+        return start_ns
+
+    def close(self) -> None:
+        if self._children:
+            self._children.close()
+        self._pool.abandon()
+        self._pool.loop.close()
+
+    def _gauges_polled(self, recorder: Recorder) -> contextlib.AbstractContextManager[None]:
+        if self._has_gauges:
+            return polling(self._options.endpoint, self._dialect.model, recorder)
+        return contextlib.nullcontext()
+
+    def _find_tokenizer(self) -> tuple[str | None, Tokenizer | None]:
+        """A server's name for its model need not name any files, so only --tokenizer must load."""
+        name = self._options.tokenizer or self._load.model
+        if self._options.tokenizer or os.path.isdir(name) or "/" in name:
+            try:
+                return name, load_tokenizer(name, self._options.trust_remote_code)
+            except UsageError as error:
+                if self._options.tokenizer:
+                    raise InputError(str(error)) from None
+        return None, None
+
+
+def _raise_file_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        return wanted
+    return soft

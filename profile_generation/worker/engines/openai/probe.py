@@ -1,0 +1,204 @@
+"""A few short requests before the clock starts, which find out what this server takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from profile_generation.worker.engines.openai.connection import Exchange
+from profile_generation.worker.engines.openai.dialect import Dialect, Prompt
+from profile_generation.worker.engines.openai.options import ClientOptions
+from profile_generation.worker.engines.openai.pool import Pool
+from profile_generation.worker.engines.openai.prompts import WORDS
+from profile_generation.worker.engines.openai.reply import Reply
+from profile_generation.worker.engines.openai.survey import Survey, refusal
+from profile_generation.worker.failures import InputError
+from profile_generation.worker.recorder import OK, RequestRecord
+
+_PROMPT_TOKENS, _OUTPUT_TOKENS = 8, 2
+#: After an answer that may be bad luck, such as a 503.
+_RETRY_PAUSES_S = (0.1, 0.4)
+_REJECTIONS = (400, 404, 405, 415, 422)
+#: Each makes a server count the tokens of every chunk.
+_RUNNING_TOTALS: dict[str | None, dict[str, Any]] = {
+    "vLLM": {"stream_options.continuous_usage_stats": True},
+    "SGLang": {"stream_options.continuous_usage_stats": True},
+    "llama.cpp": {"timings_per_token": True},
+    None: {"stream_options.continuous_usage_stats": True},
+}
+#: Ways to an exact length where `ignore_eos` is rejected. This one is `transformers serve`'s.
+_INSTEAD_OF_IGNORE_EOS = {"generation_config": '{"eos_token_id": -1}'}
+#: Losing these changes no figure's meaning.
+_NICE_TO_HAVE = ("stream_options.continuous_usage_stats", "timings_per_token", "return_token_ids")
+
+
+class _Answer(Reply):
+    """It also keeps its first bytes."""
+
+    head = b""
+
+    def feed(self, piece: bytes, time_ns: int) -> bool:
+        self.head = (self.head + piece)[:4096]
+        return super().feed(piece, time_ns)
+
+    @property
+    def accepted(self) -> bool:
+        return self.record.outcome == OK
+
+    @property
+    def model(self) -> str:
+        found = re.search(rb'"model"\s*:\s*"([^"]*)"', self.head)
+        return found[1].decode(errors="replace") if found else ""
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        return self.usage.prompt_tokens if self.accepted and self.usage else None
+
+
+class Probe:
+    def __init__(
+        self, pool: Pool, survey: Survey, options: ClientOptions, model: str, timeout_s: float
+    ) -> None:
+        self._pool, self._survey, self._options, self._timeout_s = pool, survey, options, timeout_s
+        self.warnings: list[tuple[str, str]] = []
+        self.dropped: list[str] = []
+        #: If not, nothing can be learnt, and the measured requests will fail under their own causes.
+        self.works = True
+        if options.managed and len(survey.models) == 1:
+            model = survey.models[0]
+        self.dialect = Dialect(options.endpoint, options.extra_body.get("model") or model, options.chat)
+
+    def settle_fields(self) -> None:
+        wanted = self._wanted_fields()
+        answer = self._try(fields=wanted)
+        if not answer.accepted:
+            answer = self._bare_request()
+            if not answer.accepted:
+                self.works = False
+                self._change(fields=wanted)
+                return
+            for name, value in wanted.items():
+                answer = self._add_field(name, value) or answer
+        self._check_model(answer)
+        self._change(
+            gives_usage=bool(answer.usage and answer.usage.completion_tokens),
+            running_totals=answer.running_totals and answer.events > 1,
+        )
+
+    def settle_ids(self, ids: Sequence[int]) -> None:
+        """Some servers take a list of ids for as many prompts, or for its digits, so the count is checked."""
+        prompt = [*random.choices(ids, k=_PROMPT_TOKENS - 1), ids[-1]]
+        answer = self._ask(self.dialect, prompt, patient=False)
+        counted = answer.prompt_tokens or len(prompt)
+        self._change(takes_ids=answer.accepted and 0 <= counted - len(prompt) <= 1)
+
+    def prompt_tokens(self, text: str) -> int | None:
+        return (
+            self._ask(self.dialect, text).prompt_tokens if self.works and self.dialect.gives_usage else None
+        )
+
+    def _wanted_fields(self) -> dict[str, Any]:
+        name, extra = self._survey.name, dict(self._options.extra_body)
+        extra.pop("model", None)
+        fields = {"ignore_eos": True, "stream_options.include_usage": True, **_RUNNING_TOTALS.get(name, {})}
+        if name == "lmdeploy" and self._options.chat:
+            fields["return_token_ids"] = True
+        if "stream_options" in extra:
+            theirs = extra.pop("stream_options")
+            if isinstance(theirs, dict):
+                extra |= {f"stream_options.{key}": value for key, value in theirs.items()}
+            else:
+                extra |= {key: None for key in fields if key.startswith("stream_options.")}
+        return {k: v for k, v in (fields | self._options.sampling | extra).items() if v is not None}
+
+    def _bare_request(self) -> _Answer:
+        answer = self._try()
+        if "max_completion_tokens" in answer.record.error:
+            answer = self._try(length_field="max_completion_tokens")
+        record, dialect = answer.record, self.dialect
+        unlisted = self._survey.models and dialect.model not in self._survey.models
+        if answer.accepted or not (
+            unlisted or answer.status in _REJECTIONS or b"<html" in answer.head.lower()
+        ):
+            return answer
+        other = "completions" if dialect.chat else "chat"
+        remedy = (
+            "Give one of those as MODEL." if unlisted else f"Check --url and MODEL, or try --api {other}."
+        )
+        raise InputError(
+            f"{dialect.endpoint.origin}{dialect.path} refused a request for the model '{dialect.model}' "
+            f"({record.error.rstrip('.')}). {self._survey.listing} {remedy}"
+        )
+
+    def _add_field(self, name: str, value: Any) -> _Answer | None:
+        answer = self._try(fields={**self.dialect.fields, name: value})
+        if answer.accepted:
+            return answer
+        self.dropped.append(name)
+        note = f"The server rejected '{name}', so requests go without it ({answer.record.error[:200]})."
+        if name == "ignore_eos":
+            if (instead := self._try(fields=self.dialect.fields | _INSTEAD_OF_IGNORE_EOS)).accepted:
+                note = (
+                    "The server rejected 'ignore_eos'; 'generation_config' gets exact lengths in its place."
+                )
+                self.warnings.append(("field_dropped", note))
+                return instead
+            note += " Replies may end early, which --allow-short-output accepts."
+        if name not in _NICE_TO_HAVE or name in self._options.extra_body:
+            self.warnings.append(("field_dropped", note))
+        return None
+
+    def _check_model(self, answer: _Answer) -> None:
+        """A server with one model may answer to any name, and the results would carry the wrong one."""
+        model, listed = self.dialect.model, self._survey.models
+        if len(listed) != 1 or model in listed or "model" in self._options.extra_body:
+            return
+        if not any(name.startswith((f"{model}:", f"{model}@")) for name in (*listed, answer.model)):
+            raise InputError(
+                f"{self.dialect.endpoint.origin} has no model '{model}'. {self._survey.listing} "
+                "Give that as MODEL, and name its tokenizer with --tokenizer if you have it."
+            )
+
+    def _change(self, **changes: Any) -> None:
+        self.dialect = dataclasses.replace(self.dialect, **changes)
+
+    def _try(self, **changes: Any) -> _Answer:
+        """Keeps the changes if the server accepts them."""
+        text = "".join(random.choices(WORDS, k=_PROMPT_TOKENS))
+        answer = self._ask(dataclasses.replace(self.dialect, **changes), text)
+        if answer.accepted:
+            self._change(**changes)
+        return answer
+
+    def _ask(self, dialect: Dialect, prompt: Prompt, patient: bool = True) -> _Answer:
+        answer = self._ask_once(dialect, prompt)
+        for pause_s in _RETRY_PAUSES_S if patient else _RETRY_PAUSES_S[:1]:
+            if answer.accepted or answer.status in _REJECTIONS:
+                break
+            time.sleep(pause_s)
+            answer = self._ask_once(dialect, prompt)
+        if refused := refusal(dialect.endpoint, answer.status, answer.record.error):
+            raise refused
+        if answer.record.cause == "connect":
+            raise InputError(answer.record.error)
+        return answer
+
+    def _ask_once(self, dialect: Dialect, prompt: Prompt) -> _Answer:
+        answer = _Answer(RequestRecord(0, 0, 0, _OUTPUT_TOKENS))
+        ended: list[int] = []
+        now_ns = time.monotonic_ns()
+        self._pool.submit(
+            Exchange(dialect.message(prompt, _OUTPUT_TOKENS, True), answer, now_ns, ended.append)
+        )
+        self._pool.watch(self._timeout_s)
+        self._pool.loop.run(lambda: ended or time.monotonic_ns() - now_ns > 2e9 * self._timeout_s)
+        if not ended:
+            self._pool.abandon()
+            raise TimeoutError(
+                f"{dialect.endpoint.origin} sent no token for a short request (--stall-timeout)"
+            )
+        return answer

@@ -1,0 +1,142 @@
+"""`--client-processes`: children that each run a share of the plan, from one start, into one recording."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import profile_generation
+from profile_generation.model.tokenizer import load_tokenizer
+from profile_generation.worker.channel import Channel
+from profile_generation.worker.engines.openai.clock import Clock
+from profile_generation.worker.engines.openai.dial import Address
+from profile_generation.worker.engines.openai.loop import Loop
+from profile_generation.worker.engines.openai.pool import Pool
+from profile_generation.worker.engines.openai.sessions import Sessions, Share
+from profile_generation.worker.interpreter import quiet_window
+from profile_generation.worker.recorder import Recorder, RequestRecord
+
+_REPORT_PERIOD_NS = 250_000_000
+#: Time for every child to hear of the start.
+_START_NOTICE_NS = 50_000_000
+# The package may be known to the worker only by its path.
+_BOOT = f"import sys; sys.path[0] = sys.argv[1]; from {__name__} import serve; serve(int(sys.argv[2]))"
+
+
+@dataclass
+class Setup:
+    address: Address
+    reuse: bool
+    #: The arguments of `load_tokenizer`.
+    tokenizer: tuple[str, bool] | None
+
+
+@dataclass
+class _Report:
+    done: list[RequestRecord]
+    in_flight: int
+    tokens_in_flight: int
+    #: Only in the last one.
+    series: dict[str, list[tuple[int, float]]] | None = None
+
+
+class Children:
+    def __init__(self, count: int, setup: Setup) -> None:
+        self._setup = setup
+        self._children: list[tuple[subprocess.Popen[bytes], Channel]] = []
+        home = str(Path(profile_generation.__file__).parents[1])
+        for _ in range(count):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                command = [sys.executable, "-c", _BOOT, home, str(theirs.fileno())]
+                process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+            self._children.append((process, Channel(ours)))
+
+    def prepare(self, shares: list[Share]) -> Callable[[Recorder], int]:
+        """Returns once all have their connections; what it returns runs the shares."""
+        channels = [channel for _, channel in self._children[: len(shares)]]
+        for channel, share in zip(channels, shares):
+            channel.send((self._setup, share))
+        for channel in channels:
+            self._receive(channel)
+
+        def run(recorder: Recorder) -> int:
+            start_ns = time.monotonic_ns() + _START_NOTICE_NS
+            for channel in channels:
+                channel.send(start_ns)
+            with ThreadPoolExecutor(len(channels)) as threads:
+                for series in threads.map(lambda channel: self._gather(channel, recorder), channels):
+                    for name, rows in series.items():
+                        recorder.series[name] = sorted([*recorder.series.get(name, ()), *rows])
+            return start_ns
+
+        return run
+
+    def close(self) -> None:
+        for process, channel in self._children:
+            process.kill()
+            process.wait()
+            channel.close()
+
+    def _gather(self, channel: Channel, recorder: Recorder) -> dict[str, list[tuple[int, float]]]:
+        # Progress is read from the records in flight, so empty ones stand in for the child's.
+        stand_ins: list[RequestRecord] = []
+        while True:
+            report = self._receive(channel)
+            assert isinstance(report, _Report)
+            recorder.in_flight.difference_update(stand_ins[report.in_flight :])
+            del stand_ins[report.in_flight :]
+            stand_ins += [RequestRecord(0, 0, 0, 0) for _ in range(report.in_flight - len(stand_ins))]
+            if stand_ins:
+                stand_ins[0].extra_tokens = report.tokens_in_flight
+            recorder.in_flight.update(stand_ins)
+            recorder.done.extend(report.done)
+            if report.series is not None:
+                return report.series
+
+    def _receive(self, channel: Channel) -> object:
+        try:
+            return channel.receive()
+        except EOFError:
+            for process, _ in self._children:
+                process.kill()
+            raise RuntimeError("a client process died; engine.log may say why") from None
+
+
+def serve(socket_fd: int) -> None:
+    channel, pool = Channel(socket.socket(fileno=socket_fd)), None
+    try:
+        while isinstance(order := channel.receive(), tuple):
+            setup, share = order
+            pool = pool or Pool(Loop(Clock()), share.dialect.endpoint, setup.address, setup.reuse)
+            _run_share(channel, pool, setup, share)
+    except (EOFError, ConnectionError):
+        pass  # the worker is gone
+
+
+def _run_share(channel: Channel, pool: Pool, setup: Setup, share: Share) -> None:
+    recorder = Recorder()
+    tokenizer = load_tokenizer(*setup.tokenizer) if setup.tokenizer and share.needs_tokenizer else None
+    sessions = Sessions(share, pool, tokenizer, recorder)
+
+    def report(is_last: bool = False) -> None:
+        tokens = sum(record.tokens for record in recorder.in_flight)
+        channel.send(
+            _Report(recorder.done, len(recorder.in_flight), tokens, recorder.series if is_last else None)
+        )
+        recorder.done.clear()
+
+    with quiet_window(recorder):
+        sessions.prepare()
+        channel.send("ready")
+        start_ns = channel.receive()
+        assert isinstance(start_ns, int)
+        pool.loop.every(_REPORT_PERIOD_NS, report)
+        sessions.run(start_ns)
+    report(is_last=True)

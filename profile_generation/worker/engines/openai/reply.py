@@ -1,0 +1,259 @@
+"""One response, read as it comes: times and counts are kept, the bytes are not."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+
+import msgspec
+
+from profile_generation.worker.engines.openai.sse import MAX_EVENT_BYTES, EventStream
+from profile_generation.worker.engines.openai.wire import (
+    Chunk,
+    Timings,
+    Usage,
+    decode_chunk,
+    decode_leniently,
+    error_message,
+    message_in,
+)
+from profile_generation.worker.failures import RequestError
+from profile_generation.worker.recorder import CANCELLED, OK, SURPLUS_TOKENS, RequestRecord
+
+#: A stream was held back if it came faster than any model decodes, in a sliver of the wait for it.
+_BURST_GAP_NS, _BURST_SHARE, _BURST_TOKENS = 200_000, 0.02, 4
+_ERROR_BODY_BYTES = 1 << 16
+
+
+class Reply:
+    """`feed` and `end` raise RequestError."""
+
+    def __init__(
+        self,
+        record: RequestRecord,
+        *,
+        cancel_after_tokens: int | None = None,
+        keep_text: bool = False,
+        running_totals: bool = False,
+    ) -> None:
+        self.record = record
+        self.status = 0
+        #: Only for a later turn to carry, or to be counted where the server counts nothing.
+        self.text: list[str] | None = [] if keep_text else None
+        self.usage: Usage | None = None
+        self.finish_reason: str | None = None
+        #: `[DONE]` has come.
+        self.done = False
+        #: The chunks say how many tokens there are so far.
+        self.running_totals = running_totals
+        self.events = 0
+        self._tokens = self._merged_events = self._last_ns = 0
+        self._stop_at = record.asked_tokens + SURPLUS_TOKENS + 1
+        self._cancel_at = self._stop_at
+        if cancel_after_tokens is not None and cancel_after_tokens < record.asked_tokens:
+            self._cancel_at = max(1, cancel_after_tokens)
+        self._stream = EventStream()
+        self._whole: bytearray | None = None
+        self._timings: Timings | None = None
+        self._has_ids = self._has_reasoning = False
+
+    def begin(self, status: int, is_event_stream: bool) -> None:
+        self.status = status
+        if status != 200 or not is_event_stream:
+            self._whole = bytearray()
+
+    def feed(self, piece: bytes, time_ns: int) -> bool:
+        """The hot path. Returns whether to hang up."""
+        if self._whole is not None:
+            return self._keep(self._whole, piece, time_ns)
+        for name, data in self._stream.feed(piece):
+            if name == b"error":
+                raise RequestError("stream_error", error_message(data))
+            try:
+                chunk = decode_chunk(data)
+            except (ValueError, RecursionError, msgspec.DecodeError):
+                if data.strip() == b"[DONE]":
+                    self.done = True
+                if self.done or not data.strip() or (name not in (b"", b"message") and data[:1] != b"{"):
+                    continue  # the last is a server's own kind of event, such as a ping
+                chunk = decode_leniently(data)
+            self._take(chunk, time_ns)
+            if self._tokens >= self._cancel_at and self._must_stop():
+                return True
+        return False
+
+    def _take(self, chunk: Chunk, time_ns: int) -> None:
+        if chunk.error:
+            raise RequestError("stream_error", message_in(chunk.error))
+        total = None
+        if chunk.usage and (chunk.usage.completion_tokens or not self.usage):
+            self.usage, total = chunk.usage, chunk.usage.completion_tokens
+        if chunk.timings:
+            self._timings, total = chunk.timings, total or chunk.timings.predicted_n
+        if not chunk.choices:
+            return
+        choice = chunk.choices[0]
+        output = choice.text
+        if delta := choice.delta or choice.message:
+            output = delta.content
+        if output:
+            if self.text is not None and isinstance(output, str):
+                self.text.append(output)
+        elif delta:
+            output = delta.reasoning_content or delta.reasoning
+            if output:
+                self._has_reasoning = True
+            else:
+                output = delta.tool_calls or delta.refusal
+        tokens = 1 if output else 0
+        if ids := choice.token_ids or choice.output_ids:
+            self._has_ids, tokens = True, len(ids)
+        elif total:
+            if output and not self.events:
+                self.running_totals = True
+            # A token that is half a character has no text. An empty chunk after the finish is a trailer.
+            if self.running_totals and (output or not self.finish_reason):
+                tokens = total - self._tokens
+        elif output:
+            self.running_totals = False
+        if tokens > 0:
+            self.events += 1
+            self._tokens += tokens
+            if time_ns == self._last_ns:
+                self._merge(tokens)
+            elif tokens == 1:
+                self.record.times_ns.append(time_ns)
+            else:
+                self.record.add_chunk(time_ns, tokens)
+            self._last_ns = time_ns
+        if choice.finish_reason:
+            self.finish_reason = choice.finish_reason
+            if self.finish_reason in ("error", "abort"):
+                words = f": {output}" if output else ""
+                raise RequestError(
+                    "stream_error", f"the stream ended with finish_reason {self.finish_reason}{words}"
+                )
+
+    def _merge(self, tokens: int) -> None:
+        """Events that share a stamp are one chunk: a gap of zero between them would be made up."""
+        record, last = self.record, len(self.record.times_ns) - 1
+        if not record.big_chunks or record.big_chunks[-2] != last:
+            record.big_chunks.extend((last, 1))
+        record.big_chunks[-1] += tokens
+        record.extra_tokens += tokens
+        self._merged_events += 1
+        if not last:
+            record.facts["merged_first"] = 1
+
+    def _must_stop(self) -> bool:
+        if self._cancel_at < self._stop_at:
+            self.record.outcome = CANCELLED
+            return True
+        # Without counts a token may take several events, as in a tool call. Only a runaway is cut.
+        return self._tokens >= (1 if self.running_totals or self._has_ids else 8) * self._stop_at + 16
+
+    def _keep(self, whole: bytearray, piece: bytes, time_ns: int) -> bool:
+        whole += piece
+        if self.status != 200:
+            if len(whole) > _ERROR_BODY_BYTES:
+                self.end(time_ns, complete=False)
+        elif len(whole) > MAX_EVENT_BYTES:
+            raise RequestError("bad_stream", f"the reply is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
+        elif whole[:16].lstrip(b"\xef\xbb\xbf \r\n").startswith((b"data:", b"event:", b"id:", b":")):
+            self._whole = None  # a stream under another content type
+            return self.feed(bytes(whole), time_ns)
+        return False
+
+    def end(self, time_ns: int, complete: bool) -> None:
+        """No more will come. `complete`: HTTP's own framing says so, too."""
+        if self.status != 200:
+            words = error_message(bytes(self._whole or b""))
+            raise RequestError(f"http_{self.status}", f"HTTP {self.status}{words and ': '}{words}")
+        if self._whole is not None and complete:
+            self.record.facts["buffered"] = 1
+            self.running_totals = True
+            self._take(decode_leniently(bytes(self._whole)), time_ns)
+        elif not (self.finish_reason or self.done):
+            cause = f"the stream ended after {self._tokens} tokens with neither a finish reason nor [DONE]"
+            raise RequestError("broken_stream", cause)
+
+    def settle(self, allow_short: bool, count_tokens: Callable[[str], int] | None) -> None:
+        """Bring the record in line with the server's counts, and judge its length."""
+        record, facts = self.record, self.record.facts
+        facts.update(events=self.events, merged_events=self._merged_events)
+        self._note_usage()
+        if record.outcome != OK:
+            return
+        total = self.usage.completion_tokens if self.usage else None
+        total = total or (self._timings.predicted_n if self._timings else None)
+        facts["output_from_usage"] = bool(total) or self._has_ids
+        if not facts["output_from_usage"] and self.events:
+            total = self._estimate(count_tokens)
+            facts["tokens_estimated"] = 1
+            # The server says that it reached the limit, and our estimate is no ground to doubt it.
+            allow_short = allow_short or self.finish_reason == "length"
+        if total and self.events and total != record.tokens:
+            hidden = min(self._hidden_tokens(), max(0, total - record.tokens))
+            if hidden:
+                facts["hidden_tokens"] = hidden
+            if len(record.times_ns) > 1:
+                facts["tokens_estimated"] = 1
+            _spread(record, total - hidden, hidden)
+        if self._came_at_once():
+            facts["buffered"] = 1
+        record.check_length(allow_short)
+
+    def _note_usage(self) -> None:
+        facts, usage, timings = self.record.facts, self.usage, self._timings
+        facts["prompt_from_usage"] = bool(usage and usage.prompt_tokens)
+        if usage and usage.prompt_tokens:
+            self.record.prompt_tokens = usage.prompt_tokens
+        told = {
+            "cached_tokens": usage
+            and usage.prompt_tokens_details
+            and usage.prompt_tokens_details.cached_tokens,
+            "server_decode_ms": timings and timings.predicted_ms,
+            "draft_tokens": timings and timings.draft_n,
+            "accepted_draft_tokens": timings and timings.draft_n_accepted,
+        }
+        facts.update({name: value for name, value in told.items() if isinstance(value, int | float)})
+
+    def _hidden_tokens(self) -> int:
+        details = self.usage.completion_tokens_details if self.usage else None
+        return 0 if self._has_reasoning or not details else details.reasoning_tokens or 0
+
+    def _estimate(self, count_tokens: Callable[[str], int] | None) -> int:
+        """An event holds at least one token, though a tokenizer may merge its text with the next one's."""
+        asked, text = self.record.asked_tokens, "".join(self.text or ())
+        if self.events >= asked:
+            return self.events
+        if count_tokens:
+            return max(self.events, min(asked, count_tokens(text)))
+        if self._whole is None:
+            return self.events
+        return asked if self.finish_reason == "length" else max(1, min(asked, len(text.split())))
+
+    def _came_at_once(self) -> bool:
+        record, times_ns = self.record, self.record.times_ns
+        if len(times_ns) == 1 and self.events > 1:
+            return True
+        visible = record.tokens - record.facts.get("hidden_tokens", 0)
+        if not times_ns or visible < _BURST_TOKENS:
+            return False
+        span_ns, wait_ns = times_ns[-1] - times_ns[0], times_ns[0] - record.sent_ns
+        return span_ns < min(_BURST_GAP_NS * visible, _BURST_SHARE * wait_ns)
+
+
+def _spread(record: RequestRecord, total: int, hidden: int) -> None:
+    """Share `total` among the chunks as evenly as whole tokens allow. Hidden ones came before the first."""
+    times_ns, counted = record.times_ns, record.tokens
+    big = dict(zip(record.big_chunks[::2], record.big_chunks[1::2]))
+    record.times_ns, record.big_chunks, record.extra_tokens = array("q"), array("I"), 0
+    seen = given = 0
+    for index, time_ns in enumerate(times_ns):
+        seen += big.get(index, 1)
+        # Rounded down, so that the last chunk gets a token; the first is given one outright.
+        due = max(1, total * seen // counted)
+        if due > given:
+            record.add_chunk(time_ns, due - given + (0 if given else hidden))
+            given = due

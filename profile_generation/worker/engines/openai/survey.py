@@ -1,0 +1,122 @@
+"""What a server says of itself before any text is generated. Only routes known to be harmless are asked."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from profile_generation.worker.engines.openai.endpoint import Endpoint
+from profile_generation.worker.engines.openai.wire import error_message
+from profile_generation.worker.failures import InputError
+
+_MODELS_SHOWN = 20
+#: By the `owned_by` of its models.
+_NAMES = {
+    "vllm": "vLLM",
+    "sglang": "SGLang",
+    "llamacpp": "llama.cpp",
+    "lmdeploy": "lmdeploy",
+    "library": "Ollama",
+}
+#: The route, the key of the text, and what keeps special tokens out.
+_TOKENIZE: dict[str | None, tuple[str, str, dict[str, bool]]] = {
+    "vLLM": ("/tokenize", "prompt", {"add_special_tokens": False}),
+    "SGLang": ("/tokenize", "prompt", {"add_special_tokens": False}),
+    "llama.cpp": ("/tokenize", "content", {"add_special": False}),
+    "lmdeploy": ("/v1/encode", "input", {"add_bos": False}),
+}
+
+
+@dataclass
+class Survey:
+    endpoint: Endpoint
+    #: Empty if it lists none.
+    models: list[str]
+    name: str | None = None
+    version: str | None = None
+    context_limit: int | None = None
+    vocab_size: int | None = None
+
+    @property
+    def listing(self) -> str:
+        """A sentence for an error message."""
+        more = ", …" if len(self.models) > _MODELS_SHOWN else ""
+        names = ", ".join(self.models[:_MODELS_SHOWN])
+        return f"The server lists: {names}{more}." if names else "The server lists no models."
+
+    def count_tokens(self, model: str, text: str) -> int | None:
+        if self.name not in _TOKENIZE:
+            return None
+        route, key, flags = _TOKENIZE[self.name]
+        answer = _ask(self.endpoint, route, {"model": model, key: text, **flags})
+        tokens = answer.get("tokens") or answer.get("input_ids")
+        return len(tokens) if isinstance(tokens, list) else None
+
+
+def refusal(endpoint: Endpoint, status: int, words: str) -> InputError | None:
+    """For the answers that mean the same on any route."""
+    if status in (401, 403):
+        has_key = any(name.lower() == "authorization" for name in endpoint.headers)
+        cause = "refused the key" if has_key else "asks for a key, and none was sent"
+        remedy = "Set OPENAI_API_KEY to a valid one, or send it with --header"
+    elif status == 407:
+        cause, remedy = (
+            "is behind a proxy that asks for a login",
+            "Pass --proxy http://USER:PASSWORD@HOST:PORT",
+        )
+    elif 300 <= status < 400:
+        cause = "redirects to another address, and a key must not follow a redirect"
+        remedy = "Give that address as --url (often https:// in place of http://)"
+    else:
+        return None
+    return InputError(f"{endpoint.origin} {cause} ({endpoint.scrub(words)[:300]}). {remedy}.")
+
+
+def survey(endpoint: Endpoint, model: str, timeout_s: float) -> Survey:
+    try:
+        status, body = endpoint.call(f"{endpoint.api_path}/models", timeout_s=timeout_s)
+    except OSError as error:
+        raise InputError(endpoint.explain(error)) from None
+    # A key may be allowed to generate but not to list, so a 403 is left for the first request to confirm.
+    if status != 403 and (refused := refusal(endpoint, status, f"HTTP {status}: {error_message(body)}")):
+        raise refused
+    listed = _object(body).get("data") if status == 200 else None
+    cards = (
+        [card for card in listed if isinstance(card, dict) and "id" in card] if type(listed) is list else []
+    )
+    card = next((card for card in cards if card["id"] == model), cards[0] if len(cards) == 1 else {})
+    found = Survey(endpoint, [str(card["id"]) for card in cards], _NAMES.get(str(card.get("owned_by"))))
+    found.context_limit = _whole(card, "max_model_len")
+    if found.name == "llama.cpp":
+        properties = _ask(endpoint, "/props")
+        found.version = properties.get("build_info")
+        found.context_limit = _whole(properties.get("default_generation_settings"), "n_ctx")
+        found.vocab_size = _whole(card.get("meta"), "n_vocab")
+    elif found.name == "vLLM":
+        found.version = _ask(endpoint, "/version").get("version")
+    found.version = found.version and str(found.version)
+    return found
+
+
+def _ask(endpoint: Endpoint, route: str, question: dict[str, Any] | None = None) -> dict[str, Any]:
+    try:
+        status, body = endpoint.call(
+            endpoint.root_path + route, json.dumps(question).encode() if question else None
+        )
+    except OSError:
+        return {}
+    return _object(body) if status == 200 else {}
+
+
+def _object(body: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _whole(mapping: object, key: str) -> int | None:
+    value = mapping.get(key) if isinstance(mapping, dict) else None
+    return value if isinstance(value, int) and value > 0 else None
