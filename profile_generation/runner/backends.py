@@ -28,7 +28,7 @@ def resolve(variant: Variant) -> Variant:
     settings, warnings = variant.settings, []
     chosen_by_user = settings.backend != "auto"
     if settings.uses_server:
-        settings = _for_server(settings)
+        settings = dataclasses.replace(settings, backend="openai")
     elif not chosen_by_user:
         backend, reason = auto_backend(inspect_interpreter(settings.python))
         settings = dataclasses.replace(settings, backend=backend)
@@ -76,15 +76,6 @@ def gpus_needed(settings: Settings) -> int:
     return dp * tp * math.gcd(cp, ep)
 
 
-def _for_server(settings: Settings) -> Settings:
-    if settings.backend not in ("auto", "openai"):
-        raise UsageError(
-            f"--backend {settings.backend} runs in a worker, and --url and --server-cmd are for a server. "
-            "Leave one out."
-        )
-    return dataclasses.replace(settings, backend="openai")
-
-
 def _check_installed(settings: Settings, chosen_by_user: bool) -> LmdeployInstall | None:
     backend = settings.backend
     if backend == "openai" or (backend == "simulated" and not settings.python):
@@ -119,9 +110,10 @@ def _check_installed(settings: Settings, chosen_by_user: bool) -> LmdeployInstal
 def _lmdeploy_install(settings: Settings, interpreter: Interpreter) -> LmdeployInstall:
     version = interpreter.packages.get("lmdeploy")
     if version is None:
+        command = _install_command(settings, interpreter, "lmdeploy", "lmdeploy")
         raise _NotInstalled(
-            f"--backend {settings.backend} needs lmdeploy, which is not installed in {interpreter.executable}. "
-            f"Run: {_install_command(settings, interpreter, 'lmdeploy', 'lmdeploy')}  "
+            f"--backend {settings.backend} needs lmdeploy, which is not installed in "
+            f"{interpreter.executable}. Run: {command}  "
             "Or give --python an interpreter that has it."
         )
     install = LmdeployInstall(version, interpreter.config_fields)

@@ -8,7 +8,9 @@ from typing import Any
 
 from profile_generation.errors import UsageError, did_you_mean
 from profile_generation.settings.option import flag
+from profile_generation.settings.server import placeholders
 from profile_generation.settings.settings import ENGINE_FLAGS, Settings
+from profile_generation.settings.values import key_name
 from profile_generation.worker.engines.lmdeploy import flags
 from profile_generation.worker.engines.lmdeploy.releases import Release, parse_release
 from profile_generation.worker.engines.options import SIMULATED_OPTIONS, TRANSFORMERS_OPTIONS
@@ -50,6 +52,11 @@ class LmdeployInstall:
     @property
     def release(self) -> Release:
         return parse_release(self.version)
+
+    @property
+    def options_by_backend(self) -> dict[str, frozenset[str]]:
+        fields, classes = self.config_fields, flags.CONFIG_CLASSES
+        return {backend: frozenset(fields[name]) for backend, name in classes.items() if name in fields}
 
 
 def check_flags(
@@ -121,7 +128,7 @@ def _check_options(settings: Settings, install: LmdeployInstall | None) -> None:
     if install is None:
         known, engine = _OWN_OPTIONS[backend], f"--backend {backend}"
     else:
-        known = install.config_fields.get(flags.CONFIG_CLASSES[backend])
+        known = install.options_by_backend.get(backend)
         engine = f"{flags.CONFIG_CLASSES[backend]} in lmdeploy {install.version}"
     set_by_flags = {
         flags.field_of(backend, name)[1] if install else name: name for name in settings.engine_flags()
@@ -135,19 +142,12 @@ def _check_options(settings: Settings, install: LmdeployInstall | None) -> None:
             if problem := _problem(settings, key, value, install):
                 raise UsageError(f"--engine-option {key}: {problem}")
         elif known is not None and key not in known:
-            others = {
-                **{
-                    name: install.config_fields.get(c, ())
-                    for name, c in flags.CONFIG_CLASSES.items()
-                    if install
-                },
-                **_OWN_OPTIONS,
-            }
-            taker = next((name for name, options in others.items() if key in options), None)
-            hint = f" It is taken by --backend {taker}." if taker else did_you_mean(key, known)
-            raise UsageError(
-                f"--engine-option: {engine} has no '{key}'.{hint or ' It takes ' + ', '.join(sorted(known)) + '.'}"
-            )
+            takers = dict(_OWN_OPTIONS) | (install.options_by_backend if install else {})
+            if taker := next((name for name, options in takers.items() if key in options), None):
+                hint = f" It is taken by --backend {taker}."
+            else:
+                hint = did_you_mean(key, known) or f" It takes {', '.join(sorted(known))}."
+            raise UsageError(f"--engine-option: {engine} has no '{key}'.{hint}")
 
 
 def _check_pytorch(settings: Settings) -> list[tuple[str, str]]:
@@ -183,11 +183,12 @@ def _check_server(settings: Settings) -> None:
     for name, spelled in shown.items():
         if not _in_command(settings, name):
             remedy = (
-                f"Put {{{name}}} in --server-cmd" if settings.server_cmd else "Set it where the server starts"
+                f"Put {{{name.rstrip('_')}}} in --server-cmd"
+                if settings.server_cmd
+                else "Set it where the server starts"
             )
             raise UsageError(f"{spelled} has no effect on a server. {remedy}, or leave it out.")
 
 
 def _in_command(settings: Settings, name: str) -> bool:
-    command = (settings.server_cmd or "").replace("-", "_")
-    return f"{{{name}}}" in command or f"{{{name.rstrip('_')}}}" in command
+    return key_name(name).rstrip("_") in placeholders(settings)

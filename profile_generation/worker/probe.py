@@ -21,6 +21,11 @@ ENTRY_POINT_GROUP = "profile_generation.engines"
 MARK = "profile_generation probe: "
 _DISTRIBUTIONS = ("lmdeploy", "torch", "transformers", "uvloop", "ray", "nvidia-ml-py", "pynvml")
 _CONFIG_CLASSES = ("TurbomindEngineConfig", "PytorchEngineConfig", "SpeculativeConfig")
+_LOADERS = (
+    (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+    (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
+    (importlib.machinery.SourcelessFileLoader, importlib.machinery.BYTECODE_SUFFIXES),
+)
 
 
 def _find(module: str) -> importlib.machinery.ModuleSpec | None:
@@ -37,13 +42,6 @@ def _find(module: str) -> importlib.machinery.ModuleSpec | None:
         found = (importlib.machinery.FileFinder(folder, *_LOADERS).find_spec(name) for folder in folders)
         spec = next(filter(None, found), None)
     return spec
-
-
-_LOADERS = (
-    (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
-    (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
-    (importlib.machinery.SourcelessFileLoader, importlib.machinery.BYTECODE_SUFFIXES),
-)
 
 
 def _versions() -> dict[str, str]:
@@ -104,4 +102,6 @@ def survey(modules: list[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    # As in the worker, the current folder comes last, so that a checkout there hides no installed engine.
+    sys.path.sort(key=lambda entry: entry == "")
     print("\n" + MARK + json.dumps(survey(sys.argv[1:])))

@@ -5,18 +5,18 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
-import logging
+import inspect
 import os
 import time
 from typing import Any, AsyncIterator, Iterator
 
-from profile_generation.worker.engines.lmdeploy import environment, loading, readings
+from profile_generation.worker.engines.lmdeploy import environment, loading, log, readings
 from profile_generation.worker.engines.lmdeploy.flags import (
     CONFIG_CLASSES,
     SPECULATIVE_CLASS,
     by_config_class,
 )
-from profile_generation.worker.engines.lmdeploy.outputs import OutputReader
+from profile_generation.worker.engines.lmdeploy.outputs import OutputReader, status_error
 from profile_generation.worker.engines.lmdeploy.releases import Rules, parse_release, rules_for
 from profile_generation.worker.failures import RequestError
 from profile_generation.worker.request import Request
@@ -25,7 +25,6 @@ from profile_generation.worker.request import Request
 _MOST_PREPARED = 4096
 #: Writing a large trace is part of unwinding. The parent's own deadline normally comes first.
 _UNWIND_TIMEOUT_S = 600
-_ENGINE_DIED = "engine_died", "lmdeploy's engine loop has died: its error is in engine.log"
 
 
 class _Adapter:
@@ -38,6 +37,7 @@ class _Adapter:
         self._backend, self._rules, self._version = backend, rules, lmdeploy.__version__
         self._generation_config = getattr(messages, rules.generation_config)
         self._trace_dir = options.pop("torch_trace_dir", None)
+        self._log = log.watch_log()
         self._tracing = contextlib.ExitStack()
         self.warnings: list[tuple[str, str]] = []
         trusted = bool(options.pop("trust_remote_code", False))
@@ -48,8 +48,15 @@ class _Adapter:
         self._config = self._configs[CONFIG_CLASSES[backend]]
         folder = loading.model_folder(model, self._config)
         self._tokenizer = loading.load_tokenizer(model, folder, rules, trusted)
-        self._engine = loading.load_engine(backend, folder, self._configs, self._tokenizer, trusted)
+        try:
+            self._engine = loading.load_engine(backend, folder, self._configs, self._tokenizer, trusted)
+        except SystemExit as error:
+            raise RuntimeError(
+                f"lmdeploy's check of its environment and settings ended in SystemExit({error.code!r}): "
+                f"{self._log.reason()}. `profile-generation doctor` shows what is installed"
+            ) from error
         self._fixed_memory = readings.fixed_memory(self._engine, self._config)
+        self._context_limit = readings.reach(self._engine, "max_session_len") or self._config.session_len
         self._idle_instances: collections.deque[Any] = collections.deque()
         # A tokenizer may know more ids than the model has rows for, and the other way round.
         model_rows = readings.reach(self._engine, "model_config.vocab_size", "_vocab_size")
@@ -75,7 +82,7 @@ class _Adapter:
             "backend": self._backend,
             "settings": settings,
             "gpu_uuids": readings.gpu_uuids(self._engine, self._config),
-            "context_limit": readings.reach(self._engine, "max_session_len") or settings["session_len"],
+            "context_limit": self._context_limit,
             "special_ids": list(special_ids or (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)),
             "warnings": warnings,
         }
@@ -112,6 +119,8 @@ class _Adapter:
 
     def _call(self, request: Request) -> dict[str, Any]:
         """One call fits both engines in every release, if all goes by keyword."""
+        if not self._rules.refuses_long_prompts and len(request.prompt_ids) > self._context_limit:
+            raise status_error("INPUT_LENGTH_ERROR")
         return {
             "session_id": request.id,
             "input_ids": list(request.prompt_ids),
@@ -139,24 +148,22 @@ class _Adapter:
 
 class _OnThreads(_Adapter):
     def stream_infer(self, request: Request) -> Iterator[list[int] | int]:
-        instance = self._instance()
+        call, instance = self._call(request), self._instance()
         reader = OutputReader(self._rules.output, self._version)
-        stream = instance.stream_infer(**self._call(request))
+        stream = instance.stream_infer(**call)
         try:
             for output in stream:
                 tokens = reader.new_tokens(output)
                 if tokens:
                     yield tokens
             reader.conclude(request)
-        except GeneratorExit:
-            if not self._rules.caller_ends_session:
-                if not reader.finished:
-                    instance.cancel(request.id)
-                collections.deque(stream, maxlen=0)  # TurboMind tidies up only at the stream's end
-            raise
         finally:
+            if inspect.getgeneratorstate(stream) == inspect.GEN_SUSPENDED and not reader.ended:
+                instance.cancel(request.id)
             if self._rules.caller_ends_session:
                 instance.end(request.id)
+            else:
+                collections.deque(stream, maxlen=0)  # TurboMind tidies up only at the stream's end
             self._idle_instances.append(instance)
 
     def close(self) -> None:
@@ -165,30 +172,36 @@ class _OnThreads(_Adapter):
 
 class _OnLoop(_Adapter):
     async def stream_infer(self, request: Request) -> AsyncIterator[list[int] | int]:
-        instance = self._instance()
+        call, instance = self._call(request), self._instance()
         reader = OutputReader(self._rules.output, self._version)
-        stream = instance.async_stream_infer(**self._call(request))
+        stream = instance.async_stream_infer(**call)
         try:
             async for output in stream:
                 tokens = reader.new_tokens(output)
                 if tokens:
                     yield tokens
-                elif not reader.finished and self._loop_is_alive() is False:
-                    # Some releases would now repeat the last SUCCESS without end.
-                    raise RequestError(*_ENGINE_DIED)
+                elif not reader.ended and self._loop_is_alive() is False:
+                    break  # some releases would now repeat the last SUCCESS without end
             reader.conclude(request)
-        except SystemExit as error:  # how older ones report the same
-            raise RequestError(*_ENGINE_DIED) from error
+        except (RequestError, SystemExit) as error:  # the oldest call exit() when they find the loop dead
+            if self._loop_is_alive() is not False:
+                raise
+            cause = error.cause if isinstance(error, RequestError) and reader.ended else "engine_died"
+            raise RequestError(
+                cause, f"{cause}: lmdeploy's engine loop has died: {self._log.reason()}"
+            ) from error
         finally:
             await stream.aclose()
             if self._rules.caller_ends_session and self._loop_is_alive() is not False:
+                if not reader.ended:  # ending a session that still runs kills the loop of some releases
+                    await instance.async_cancel(request.id)
                 await instance.async_end(request.id)
             self._idle_instances.append(instance)
 
     def _loop_is_alive(self) -> bool | None:
-        """None for an engine whose loop is not a task in this process."""
-        is_alive = readings.reach(self._engine, "req_manager.is_loop_alive")
-        return None if is_alive is None else bool(is_alive())
+        """None before the first request, and for an engine whose loop is not a task in this process."""
+        task = readings.reach(self._engine, "req_manager._loop_task")
+        return None if task is None else not task.done()
 
     async def close(self) -> None:
         # The PyTorch engine's close() only asks. Its ranks stop, and write their traces, as the loop unwinds.
@@ -208,10 +221,7 @@ def _load(backend: str, model: str, options: dict[str, Any]) -> _Adapter:
         environment.switch_profiler_on(os.environ, options["torch_trace_dir"], torch.cuda.is_available())
 
     import lmdeploy
-    from lmdeploy.utils import get_logger
 
-    level = os.environ.get("PROFILE_GENERATION_LOG_LEVEL", "ERROR")
-    get_logger("lmdeploy").setLevel(getattr(logging, level, logging.DEBUG))  # TRACE is TurboMind's alone
     rules = rules_for(backend, parse_release(lmdeploy.__version__))
     adapter = (_OnThreads if rules.threads else _OnLoop)(backend, rules, model, dict(options))
     adapter.warnings += warnings

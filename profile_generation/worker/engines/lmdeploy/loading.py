@@ -74,8 +74,8 @@ def model_folder(model: str, config: Any) -> str:
     except Exception as error:
         reason = describe(error).splitlines()[0]
         raise InputError(
-            f"the model '{model}' was not found: it is no folder here, and the hub did not give it ({reason}). "
-            "Check the name, and HF_TOKEN if the model is gated."
+            f"the model '{model}' was not found: it is no folder here, and the hub did not give it "
+            f"({reason}). Check the name, and HF_TOKEN if the model is gated."
         ) from error
 
 
@@ -119,11 +119,6 @@ def load_engine(
         keywords["speculative_config"] = configs[SPECULATIVE_CLASS]
     try:
         return build(folder, engine_config=configs[CONFIG_CLASSES[backend]], **keywords)
-    except SystemExit as error:
-        raise RuntimeError(
-            f"lmdeploy's check of the environment, model and settings failed with SystemExit({error.code!r}). "
-            "Its reason is in engine.log, and `profile-generation doctor` shows what is installed"
-        ) from error
     except AssertionError as error:
         if "turbomind does not support" not in str(error):
             raise

@@ -14,12 +14,17 @@ _ADVICE = {
 }
 
 
+def status_error(name: str) -> RequestError:
+    return RequestError(name, f"{name}: {_ADVICE.get(name, 'lmdeploy failed the request. See engine.log')}")
+
+
 class OutputReader:
     def __init__(self, shape: str, version: str) -> None:
         self._shape, self._version = shape, version
         self._tokens = 0
         self._facts: dict[str, float] = {}
-        self.finished = False
+        #: The engine has given its last status, good or bad.
+        self.ended = False
 
     def new_tokens(self, output: Any) -> list[int] | int:
         """Their ids, or their number where the engine keeps an id back. Often there are none, or many."""
@@ -38,12 +43,12 @@ class OutputReader:
             raise RequestError(
                 "unknown_output",
                 f"lmdeploy {self._version} yielded a {type(output).__name__} that is not the {self._shape} "
-                f"output expected of this release ({error}). Use a release in docs/lmdeploy.md, with --python",
+                f"output expected of it ({error}). Give --python an interpreter with a published release",
             ) from error
-        if name == "FINISH":
-            self.finished = True
-        elif name != "SUCCESS":
-            raise RequestError(name, f"lmdeploy answered {name}: {_ADVICE.get(name, 'see engine.log')}")
+        if name != "SUCCESS":
+            self.ended = True
+            if name != "FINISH":
+                raise status_error(name)
         # Old TurboMind can deliver an earlier state after a later one.
         count = total - self._tokens
         if count <= 0:
@@ -75,7 +80,7 @@ class OutputReader:
 
     def conclude(self, request: Request) -> None:
         """Call when the stream has ended by itself."""
-        if not self.finished:
+        if not self.ended:
             raise RequestError(
                 "no_finish", "lmdeploy ended the stream without the status FINISH: see engine.log"
             )

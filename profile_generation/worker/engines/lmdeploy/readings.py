@@ -47,7 +47,7 @@ def resolved_settings(engine: Any, config: Any) -> dict[str, Any]:
         value = reach(engine, "cache_config." + name)
         if value is not None:
             settings[name] = value
-    dtype = reach(engine, "model_config.dtype")
+    dtype = reach(engine, "model_config.dtype", "config.model_config.data_type")
     if dtype is not None:
         settings["dtype"] = str(dtype).replace("torch.", "")
     settings["gpu_count"] = len(device_indices(engine, config))
@@ -82,7 +82,7 @@ def gpu_uuids(engine: Any, config: Any) -> list[str] | None:
 
 
 def fixed_memory(engine: Any, config: Any) -> dict[str, float]:
-    """What does not change after loading. Only the PyTorch engine shows it, and bytes only in this process."""
+    """What stays as loaded. Only the PyTorch engine shows it, and bytes only if it runs in this process."""
     blocks, block_tokens = (
         reach(engine, "cache_config.num_gpu_blocks"),
         reach(engine, "cache_config.block_size"),
@@ -98,9 +98,8 @@ def fixed_memory(engine: Any, config: Any) -> dict[str, float]:
     pool_bytes = _storage_bytes(tensor for layer in cache or () for tensor in layer)
     if pool_bytes:
         found.update(kv_pool_bytes=pool_bytes, kv_bytes_per_token=pool_bytes / found["kv_capacity_tokens"])
-    model = reach(agent, "patched_model.model", "patched_model")
-    if hasattr(reach(agent, "patched_model"), "get_model"):
-        model = agent.patched_model.get_model()
+    model = reach(agent, "patched_model")
+    model = model.get_model() if hasattr(model, "get_model") else model
     if hasattr(model, "state_dict"):
         found["weights_bytes"] = _storage_bytes(model.state_dict().values())
     return found

@@ -1,4 +1,4 @@
-"""How lmdeploy's behaviour differs between releases. Nothing else compares version numbers, but `flags`."""
+"""How lmdeploy's behaviour differs between releases. `flags` holds the same for its settings."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ class Rules:
     threads: bool = True
     #: A session keeps its cache blocks, and goes on generating, until the caller ends it.
     caller_ends_session: bool = False
+    #: A prompt beyond the context gets its own status, and not a hang or a made-up token.
+    refuses_long_prompts: bool = False
     generation_config: str = "EngineGenerationConfig"
     #: It runs a model's own Python code whether or not it is allowed to.
     always_runs_remote_code: bool = True
@@ -38,10 +40,11 @@ _CHANGES: tuple[tuple[Release, tuple[str, ...], dict[str, Any]], ...] = (
     ((0, 2, 0), ("pytorch",), {"caller_ends_session": True, "delivery_delay_ms": 20}),
     ((0, 2, 5), ("pytorch",), {"threads": False, "delivery_delay_ms": 0}),
     ((0, 4, 0), BACKENDS, {"output": "cumulative"}),
+    ((0, 5, 0), ("pytorch",), {"refuses_long_prompts": True}),
     ((0, 6, 0), BACKENDS, {"generation_config": "GenerationConfig"}),
     ((0, 7, 0), ("turbomind",), {"threads": False}),
     ((0, 9, 0), ("pytorch",), {"profiler_hooks": True}),
-    ((0, 10, 0), ("turbomind",), {"counts_blocks": True}),
+    ((0, 10, 0), ("turbomind",), {"counts_blocks": True, "refuses_long_prompts": True}),
     ((0, 10, 2), BACKENDS, {"output": "incremental"}),
     ((0, 13, 0), BACKENDS, {"always_runs_remote_code": False}),
     ((0, 15, 0), ("pytorch",), {"caller_ends_session": False}),
@@ -50,7 +53,7 @@ _CHANGES: tuple[tuple[Release, tuple[str, ...], dict[str, Any]], ...] = (
 
 
 def parse_release(version: str) -> Release:
-    """`0.7.0.post2` and `0.14.0a1+cu128` count as their first three numbers; no number counts as newer than all."""
+    """`0.7.0.post2` counts as its first three numbers, and a version without any as newer than all."""
     found = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?", version.strip())
     return tuple(int(part or 0) for part in found.groups()) if found else (NEWEST[0] + 1, 0, 0)
 
