@@ -73,10 +73,13 @@ def _summary(run: Run, point: Point, metrics: Metrics) -> list[str]:
         f", test_round: {run.settings['test_round']}" if run.command == "sweep" and point.rate is None else ""
     )
     estimate = " (estimated)" if point.sources.get("metrics.itl_ms", "").startswith("estimated") else ""
+    mean_in, mean_out = (
+        round((total or 0) / ok, 1) for total in (metrics.input_tokens, metrics.output_tokens)
+    )
     return [
         f"total time: {metrics.duration_s:.3f}s",
         f"concurrency: {point.concurrency or metrics.peak_concurrency}{rounds}",
-        f"input_tokens: {(metrics.input_tokens or 0) / ok:.10g}, output_tokens: {round((metrics.output_tokens or 0) / ok, 1):.10g}",
+        f"input_tokens: {mean_in:.10g}, output_tokens: {mean_out:.10g}",
         f"first_token latency(min, max, ave): {_range(metrics.ttft_ms)}",
         f"total_token latency(min, max, ave): {_range(metrics.e2e_ms)}",
         f"token_latency percentiles(50%,75%,95%,99%)(s): {_seconds(itl.p50, itl.p75, itl.p95, itl.p99)}{estimate}",

@@ -33,9 +33,13 @@ def host_oom_kills() -> int | None:
     return None
 
 
+def quoted(log_lines: list[str]) -> str:
+    return "".join(f"\n  | {line}" for line in log_lines)
+
+
 def explain_death(who: str, exit_status: int | None, host_killed: bool, last_lines: list[str]) -> Stopped:
     """`exit_status` as `Popen` gives it; `host_killed`: the kernel's count rose while it ran."""
-    log = "".join(f"\n  | {line}" for line in last_lines)
+    log = quoted(last_lines)
     if exit_status is None:
         how = "closed its connection"
     elif exit_status >= 0:

@@ -11,7 +11,7 @@ from profile_generation.model.footprint import footprint
 from profile_generation.monitor.client import Monitor
 from profile_generation.monitor.tree import Tree
 from profile_generation.runner import interrupts
-from profile_generation.runner.deaths import Stopped, explain_death, host_oom_kills
+from profile_generation.runner.deaths import Stopped, explain_death, host_oom_kills, quoted
 from profile_generation.runner.job import Job
 from profile_generation.runner.server import Server, client_options, start_server
 from profile_generation.runner.session import POLL_S, SILENT_LOAD_S, Session, engine_environment
@@ -65,7 +65,8 @@ class Rig:
             trees = [server_tree, self.session.tree] if settings.server_cmd else [self.session.tree]
             # A server that we did not start is on no GPU of ours, unless --gpus says so.
             remote = settings.uses_server and not settings.server_cmd
-            self.monitor = Monitor(trees, (job.gpus or ()) if remote else job.gpus, job.folder / LOG_FILE)
+            gpus = (job.gpus or ()) if remote else job.gpus
+            self.monitor = Monitor(trees, gpus, job.folder / LOG_FILE, external=remote)
         began_s = time.monotonic()
         if settings.server_cmd:
             with interrupts.shielded():
@@ -81,7 +82,7 @@ class Rig:
         if self._server:
             self._wait_for_server(self._server)
         if settings.uses_server:
-            load.options = client_options(settings, self._server.url if self._server else settings.url)
+            load.options = client_options(settings, self._server.url if self._server else settings.url or "")
         self.ready = self.session.start()
         self.load_s = time.monotonic() - began_s
         self.monitor.loaded(self.ready.gpu_uuids)
@@ -121,7 +122,7 @@ class Rig:
                 if limit_s is None and log_bytes != (log_bytes := self._server_log.stat().st_size):
                     since_s = time.monotonic()
             if time.monotonic() - since_s > (limit_s or SILENT_LOAD_S):
-                log = "".join(f"\n  | {line}" for line in self._server_lines())
+                log = quoted(self._server_lines())
                 raise Stopped(
                     "timed_out",
                     f"the server was not healthy after {limit_s or SILENT_LOAD_S:g} s. "
@@ -130,7 +131,8 @@ class Rig:
             time.sleep(POLL_S)
 
     def _server_lines(self) -> list[str]:
-        time.sleep(POLL_S)  # its last words are still on their way to the log
+        if self._server:
+            self._server.finish_log()
         try:
             with open(self._server_log, "rb") as file:
                 file.seek(max(0, self._server_log.stat().st_size - 4096))
@@ -155,3 +157,4 @@ class Rig:
                 time.sleep(0.01)
             tree.kill()
             self._server.process.poll()
+            self._server.finish_log()

@@ -18,7 +18,13 @@ import psutil
 import profile_generation.worker
 from profile_generation.monitor.tree import Tree
 from profile_generation.runner import interrupts
-from profile_generation.runner.deaths import OUT_OF_MEMORY_ADVICE, Stopped, explain_death, host_oom_kills
+from profile_generation.runner.deaths import (
+    OUT_OF_MEMORY_ADVICE,
+    Stopped,
+    explain_death,
+    host_oom_kills,
+    quoted,
+)
 from profile_generation.runner.engine_log import EngineLog
 from profile_generation.settings.settings import Settings
 from profile_generation.worker.channel import Channel
@@ -162,11 +168,7 @@ class Session:
         if isinstance(message, Failed):
             if message.kind == "out_of_memory":
                 raise Stopped("out_of_memory", f"{message.message.rstrip('.')}. {OUT_OF_MEMORY_ADVICE}")
-            log = (
-                "".join(f"\n  | {line}" for line in self.log.last_lines())
-                if message.message.startswith("SystemExit")
-                else ""
-            )
+            log = quoted(self.log.last_lines()) if message.message.startswith("SystemExit") else ""
             raise Stopped("failed", message.message + log, bad_input=message.kind == "input")
         return message
 
@@ -190,7 +192,7 @@ class Session:
         return self._io_bytes != before
 
     def _hung(self, reason: str) -> Stopped:
-        log = "".join(f"\n  | {line}" for line in self.log.last_lines())
+        log = quoted(self.log.last_lines())
         if self._worker_pid is not None and self._worker_pid in {
             member.pid for member in self.tree.members()
         }:

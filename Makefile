@@ -1,0 +1,35 @@
+# Each target builds the environment that it needs. PYTHON must be 3.10 or newer.
+PYTHON ?= python3
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+TEST_JOBS ?= 2
+
+.PHONY: demo test test-releases lint gpu-check clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python -m profile_generation $(DEMO_MODEL) --config configs/quick.yaml
+
+test: lint
+	.venv/bin/pytest -n $(TEST_JOBS) --dist worksteal -m 'not all_releases' $(PYTEST_FLAGS)
+
+test-releases: .venv/ready
+	.venv/bin/pytest -n $(TEST_JOBS) tests/lmdeploy $(PYTEST_FLAGS)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+gpu-check: .venv-demo/ready
+	.venv-demo/bin/python -m benchmarks.gpu_check
+
+clean:
+	rm -rf .venv .venv-demo .cache
+
+.venv-demo/ready: EXTRAS = transformers
+.venv/ready: EXTRAS = transformers,ray,dev
+%/ready: pyproject.toml scripts/install_torch.sh
+	$(PYTHON) -m venv $*
+	sh scripts/install_torch.sh $*/bin/python
+	$*/bin/python -m pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
