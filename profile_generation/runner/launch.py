@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
+from profile_generation.errors import UsageError
 from profile_generation.plan.points import plan_points
 from profile_generation.plan.spec import PointSpec, Variant
 from profile_generation.report.console import note
 from profile_generation.report.table import Table
 from profile_generation.runner import interrupts
 from profile_generation.runner.backends import resolve
+from profile_generation.runner.job import Job
 from profile_generation.runner.outputs import check_csv
+from profile_generation.runner.parallel import run_in_parallel
+from profile_generation.runner.parallel_gpus import card_pool
 from profile_generation.runner.resume import check_same_settings, saved_run, with_seed
-from profile_generation.runner.sweep import open_sweep
+from profile_generation.runner.sweep import Sweep, open_sweep
 from profile_generation.settings.checks import check_settings
+from profile_generation.settings.placement import check_placement
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.variants import expand
 from profile_generation.store.schema.run import Run
@@ -28,11 +38,30 @@ def measure(settings: Settings) -> Run:
 
             return search(variants[0])
         specs = plan_points(variants)
-        with open_sweep(settings, specs) as sweep:
+        with _runner(settings, specs) as run_jobs, open_sweep(settings, specs) as sweep:
             jobs = sweep.jobs(specs)
             sweep.display.expect(len(jobs))
-            sweep.run_here(jobs)
+            run_jobs(sweep, jobs)
         return sweep.run
+
+
+@contextlib.contextmanager
+def _runner(settings: Settings, specs: Sequence[PointSpec]) -> Iterator[Callable[[Sweep, list[Job]], None]]:
+    """What runs the jobs. A grid that does not fit is refused here, before there is a run folder."""
+    if settings.ray:
+        if importlib.util.find_spec("ray") is None:
+            raise UsageError(
+                f"--ray needs Ray. Run: {sys.executable} -m pip install 'profile-generation[ray]'"
+            )
+        from profile_generation.runner.cluster.connection import connected, living_nodes, reservations
+        from profile_generation.runner.cluster.driver import run_on_cluster
+
+        with connected(settings.ray):
+            yield partial(run_on_cluster, reserved=reservations(specs, living_nodes()))
+    elif settings.parallel > 1:
+        yield partial(run_in_parallel, pool=card_pool(settings, specs))
+    else:
+        yield Sweep.run_here
 
 
 def predict(settings: Settings) -> list[Table]:
@@ -45,6 +74,12 @@ def predict(settings: Settings) -> list[Table]:
     )
     for message in dict.fromkeys(message for spec in specs for _, message in spec.warnings):
         note(f"warning: {message}")
+    if settings.ray or settings.parallel > 1:
+        note("A dry run does not look whether the cluster or the GPUs can hold these points side by side.")
+    if settings.parallel > 1 and settings.reuse_engine:
+        note(
+            f"With --parallel, each engine below may load up to {settings.parallel} times, on different GPUs."
+        )
     return dry_run(settings, specs)
 
 
@@ -53,6 +88,7 @@ def _prepare(settings: Settings) -> tuple[Settings, list[Variant]]:
     combinations = expand(settings)
     for each, _ in combinations:
         check_settings(each)
+        check_placement(each)
     saved = None if settings.dry_run else saved_run(settings)
     settings = with_seed(settings, saved, any(each.url for each, _ in combinations))
     if saved:

@@ -11,6 +11,7 @@ from profile_generation.store.schema.engine import EngineFacts, EngineInfo
 from profile_generation.store.schema.explain import Explanation
 from profile_generation.store.schema.latency import Metrics
 from profile_generation.store.schema.memory import Energy, Memory
+from profile_generation.store.schema.placement import Placement
 from profile_generation.store.schema.repeats import Interval
 from profile_generation.store.schema.trace import Trace
 from profile_generation.store.schema.traffic import Capacity, Slo, Traffic
@@ -66,6 +67,7 @@ class Repeat(Struct, kw_only=True):
     reused_engine: bool = False
     #: Other points ran on this host meanwhile.
     host_shared: bool = False
+    placement: Placement | None = None
     #: What was noticed while it ran. The point adds what the analysis finds.
     warnings: list[Notice] = []
     metrics: Metrics = field(default_factory=Metrics)

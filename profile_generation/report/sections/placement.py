@@ -1,0 +1,83 @@
+"""Where the points of `--parallel` and `--ray` ran."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from profile_generation.analysis.nodes import cpu_text, gpus_text, nodes_differ
+from profile_generation.report.table import ABSENT, Column, Table, label, size
+from profile_generation.store.schema.run import Point, Repeat, Run
+
+NODE_ID_DIGITS = 8
+
+
+def _node(repeat: Repeat) -> str:
+    """One host can carry several of Ray's nodes."""
+    if not (repeat.placement and repeat.placement.node):
+        return ""
+    return f"{repeat.hardware.host if repeat.hardware else ''}/{repeat.placement.node[:NODE_ID_DIGITS]}"
+
+
+def _gpus(repeat: Repeat) -> str:
+    """As nvidia-smi numbers them on that machine."""
+    indices = {gpu.uuid: str(gpu.index) for gpu in repeat.hardware.gpus} if repeat.hardware else {}
+    return " ".join(indices.get(gpu, gpu) for gpu in repeat.placement.gpus) if repeat.placement else ""
+
+
+def _of_repeats(text: Callable[[Repeat], str]) -> Callable[[Point], str | None]:
+    def value(point: Point) -> str | None:
+        texts = [text(repeat) for repeat in point.repeats if repeat.placement]
+        return "; ".join(texts) if any(texts) else None
+
+    return value
+
+
+def _host_shared(point: Point) -> bool | None:
+    ran = [repeat for repeat in point.repeats if repeat.hardware]
+    return any(repeat.host_shared for repeat in ran) if ran else None
+
+
+COLUMNS = [
+    Column("node", _of_repeats(_node)),
+    Column("assigned_gpus", _of_repeats(_gpus)),
+    Column("host_shared", _host_shared),
+]
+
+
+def tables(run: Run) -> list[Table]:
+    placed = [(point, repeat) for point in run.points for repeat in point.repeats if repeat.placement]
+    if not placed:
+        return []
+    machines = {_node(repeat): repeat.hardware for _, repeat in placed if _node(repeat) and repeat.hardware}
+    rows = [
+        [
+            label(point) + (f" #{repeat.index + 1}" if len(point.repeats) > 1 else ""),
+            *([_node(repeat) or ABSENT] if machines else []),
+            _gpus(repeat) or ABSENT,
+            "yes" if repeat.host_shared else "no",
+        ]
+        for point, repeat in placed
+    ]
+    notes = []
+    if any(repeat.host_shared for _, repeat in placed):
+        notes.append(
+            "Host shared: other points used the same CPUs, memory and disks meanwhile. "
+            "Measure a close call again alone."
+        )
+    found = [
+        Table("Placement", ["point", *(["node"] if machines else []), "GPUs", "host shared"], rows, notes)
+    ]
+    if machines:
+        warning = nodes_differ([repeat for point in run.points for repeat in point.repeats])
+        found.append(
+            Table(
+                "Nodes",
+                ["node", "GPUs", "driver", "CPUs", "memory"],
+                [
+                    [node, gpus_text(each), each.driver or ABSENT, cpu_text(each), size(each.memory_bytes)]
+                    for node, each in machines.items()
+                ],
+                [f"Warning: {warning.message}"] if warning else [],
+            )
+        )
+    return found

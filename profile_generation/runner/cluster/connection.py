@@ -1,0 +1,85 @@
+"""Joining a cluster that is running, and what its nodes can hold. We never start one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator, Sequence
+
+import ray
+
+from profile_generation.errors import UsageError
+from profile_generation.plan.spec import PointSpec
+from profile_generation.runner import interrupts
+from profile_generation.runner.parallel_gpus import cards_for, count_gpus
+from profile_generation.settings.placement import ray_endpoint
+
+CONNECT_S = 10.0
+_REMEDY = "Start a cluster with `ray start --head`, and run this command on one of its nodes."
+#: Amounts by Ray's names, "CPU" and "GPU".
+Resources = dict[str, float]
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    if ray.is_initialized():  # by a caller of the Python API, whose connection it stays
+        if address not in ("auto", joined := ray.get_runtime_context().gcs_address):
+            raise UsageError(f"this process has already joined the Ray cluster at {joined}. Give ray='auto'.")
+        yield
+        return
+    _check_listening(address)
+    try:
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise UsageError(f"--ray {address}: cannot join: {first_line(error)}. {_REMEDY}") from None
+        with interrupts.handling_signals():  # Ray has just taken SIGTERM for itself
+            yield
+    finally:
+        with interrupts.shielded():
+            ray.shutdown()
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    if endpoint := ray_endpoint(address):
+        try:
+            socket.create_connection(endpoint, CONNECT_S).close()
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise UsageError(f"--ray {address}: nothing answers there ({cause}). {_REMEDY}") from None
+
+
+def living_nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def fits(wanted: Resources, nodes: Sequence[Resources]) -> bool:
+    return any(all(node.get(name, 0) >= amount for name, amount in wanted.items()) for node in nodes)
+
+
+def reservations(specs: Sequence[PointSpec], nodes: Sequence[Resources]) -> dict[str, Resources]:
+    """What each point's task reserves, by the point's id. Refuses a point that no node can hold."""
+    most_gpus = int(max((node.get("GPU", 0) for node in nodes), default=0))
+    fewest_cpus = min((node["CPU"] for node in nodes if node.get("CPU")), default=1)
+    found = {}
+    for spec in specs:
+        gpus = cards_for(spec.settings, most_gpus > 0)
+        # An engine on the CPU uses every core that it finds, so it gets a node's worth.
+        cpus = 0 if gpus else 1 if spec.settings.backend == "simulated" else fewest_cpus
+        found[spec.id] = {"GPU": gpus, "CPU": cpus}
+        if fits(found[spec.id], nodes):
+            continue
+        if not gpus:
+            raise UsageError("--ray: no node offers a CPU. Start one with `ray start --num-cpus N`.")
+        raise UsageError(
+            f"--ray: the point {spec.id} needs {count_gpus(gpus)} on one node, and no node has more than "
+            f"{most_gpus}. Add such a node, or "
+            + ("lower the engine's parallelism." if most_gpus else "give --device cpu.")
+        )
+    return found

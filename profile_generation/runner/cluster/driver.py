@@ -1,0 +1,218 @@
+"""Submits the jobs as tasks, and saves what they stream back. Ray decides where and when each runs."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray import exceptions
+
+from profile_generation import __version__
+from profile_generation.plan.material import Material
+from profile_generation.report.console import note
+from profile_generation.runner import interrupts
+from profile_generation.runner.cluster.connection import Resources, first_line, fits, living_nodes
+from profile_generation.runner.cluster.messages import Advanced, Measured, Phase, Piece, Printed, Started
+from profile_generation.runner.cluster.task import Origin, measure_point
+from profile_generation.runner.job import Job, Outcome, Watcher
+from profile_generation.runner.parallel_results import Results
+from profile_generation.runner.sweep import Sweep
+from profile_generation.settings.secrets import scrub
+from profile_generation.store.schema.run import Notice, Repeat, Status
+
+#: Tasks that are submitted and have not started. Enough to fill any free node, and few enough to poll.
+MOST_WAITING = 64
+POLL_S = 0.2
+NODE_CHECK_S = 2.0
+CANCEL_S = 20.0
+#: A task can be sent to a node that has died unnoticed. That is not the point's one further run.
+MOST_SUBMISSIONS = 5
+_LOSSES = (
+    exceptions.NodeDiedError,
+    exceptions.WorkerCrashedError,
+    exceptions.LocalRayletDiedError,
+    exceptions.ObjectLostError,
+)
+
+
+@dataclass
+class _Task:
+    job: Job
+    submissions: int = 0
+    #: The host on which it was running when that was lost.
+    lost_on: str | None = None
+    started: Started | None = None
+    watcher: Watcher | None = None
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+def run_on_cluster(sweep: Sweep, jobs: Sequence[Job], reserved: Mapping[str, Resources]) -> None:
+    with contextlib.closing(Results(sweep, jobs)) as results:
+        _Driver(sweep, jobs, reserved, results).run()
+
+
+class _Driver:
+    def __init__(
+        self, sweep: Sweep, jobs: Sequence[Job], reserved: Mapping[str, Resources], results: Results
+    ) -> None:
+        self._sweep, self._reserved, self._results = sweep, reserved, results
+        self._queue = collections.deque(map(_Task, jobs))
+        #: By Ray's stream of each task's messages.
+        self._tasks: dict[Any, _Task] = {}
+        self._cancelled: list[Any] = []
+        self._materials: dict[int, Any] = {}
+        # Ray's own retries would replay a stream half-way. Its process holds no GPU, and can serve again.
+        self._remote = ray.remote(max_retries=0, max_calls=0)(measure_point)
+        self._said_waiting = False
+
+    def run(self) -> None:
+        checked_s = heard_s = time.monotonic()
+        try:
+            while self._queue or self._tasks:
+                interrupts.check()
+                self._submit()
+                if ray.wait(list(self._tasks), timeout=POLL_S)[0]:
+                    heard_s = time.monotonic()
+                    for stream in ray.wait(list(self._tasks), num_returns=len(self._tasks), timeout=0)[0]:
+                        self._read(stream)
+                if time.monotonic() - checked_s > NODE_CHECK_S:
+                    self._check_waiting(time.monotonic() - heard_s)
+                    checked_s = time.monotonic()
+        finally:
+            with interrupts.shielded():
+                self._cancel_all()
+
+    def _submit(self) -> None:
+        room = MOST_WAITING - sum(task.started is None for task in self._tasks.values())
+        for _ in range(min(room, len(self._queue))):
+            task = self._queue.popleft()
+            spec, wanted = task.job.spec, self._reserved[task.job.spec.id]
+            if id(spec.material) not in self._materials:
+                self._materials[id(spec.material)] = ray.put(spec.material)
+            bare = dataclasses.replace(task.job, spec=dataclasses.replace(spec, material=Material()))
+            remote = self._remote.options(name=spec.id, num_gpus=wanted["GPU"], num_cpus=wanted["CPU"])
+            task.submissions += 1
+            with interrupts.shielded():
+                self._tasks[remote.remote(bare, self._materials[id(spec.material)], Origin.here())] = task
+
+    def _read(self, stream: Any) -> None:
+        task = self._tasks[stream]
+        try:
+            message = ray.get(next(stream))
+        except (exceptions.RayError, StopIteration) as error:
+            interrupts.check()
+            self._cancel(stream)
+            self._broken(task, error)
+            return
+        match message:
+            case Started():
+                self._begin(stream, message)
+            case Phase(name, total_tokens) if task.watcher:
+                task.watcher.phase(name, total_tokens)
+            case Advanced(tokens) if task.watcher:
+                task.watcher.advance(tokens)
+            case Printed(text):
+                note(text)
+            case Piece():
+                try:
+                    message.save(task.job.folder)
+                except OSError as error:
+                    self._cancel(stream)
+                    self._fail(task, "failed", f"{error.strerror} ({task.job.folder}). Mend that")
+            case Measured(outcome, is_final=False):
+                self._results.record(task.job, outcome)
+            case Measured(outcome):
+                if task.lost_on:
+                    text = (
+                        f"this is the point's second run: the first was lost with its node, {task.lost_on}."
+                    )
+                    outcome.repeat.warnings.append(Notice("node_lost", text))
+                with interrupts.shielded():
+                    self._tasks.pop(stream).cleanup.close()
+                    self._results.finish(task.job, outcome)
+
+    def _begin(self, stream: Any, started: Started) -> None:
+        task, sweep = self._tasks[stream], self._sweep
+        if not sweep.begin(task.job):
+            self._cancel(stream)
+            self._results.skip(task.job)
+            return
+        task.started = started
+        self._results.arrive(task.job, started.machine)
+        task.cleanup.callback(self._results.leave, task.job)
+        task.watcher = task.cleanup.enter_context(
+            sweep.display.watching(sweep.add(task.job.spec), task.job.repeat)
+        )
+
+    def _broken(self, task: _Task, error: Exception) -> None:
+        """The task itself failed. An engine's failure is no such case: it arrives as an outcome."""
+        host = task.started.hardware.host if task.started else None
+        if isinstance(error, exceptions.OutOfMemoryError):
+            self._fail(
+                task, "out_of_memory", "Ray ended the task, since its node ran low on memory. Free some"
+            )
+        elif not isinstance(error, _LOSSES):
+            cause = (str(getattr(error, "cause", error)).strip() or type(error).__name__).splitlines()[-1]
+            self._fail(
+                task,
+                "failed",
+                f"the Ray task failed: {cause.rstrip('.')}. "
+                f"Check that every node has profile_generation {__version__} in Ray's own Python",
+            )
+        elif (host and task.lost_on) or task.submissions == MOST_SUBMISSIONS:
+            self._fail(task, "crashed", f"its node was lost again ({first_line(error)}). Mend the cluster")
+        else:
+            if host:
+                note(f"The node of {task.job.spec.id}, {host}, was lost. The point will run once more.")
+            self._queue.appendleft(_Task(task.job, task.submissions, host or task.lost_on))
+
+    def _check_waiting(self, silent_s: float) -> None:
+        """Ray would keep a task waiting for ever after the last node that could hold it has gone."""
+        waiting = [stream for stream, task in self._tasks.items() if task.started is None]
+        nodes = living_nodes() if waiting else []
+        for stream in waiting:
+            task = self._tasks[stream]
+            if not fits(self._reserved[task.job.spec.id], nodes):
+                self._cancel(stream)
+                self._fail(
+                    task, "failed", "a node was lost, and none that is left can hold this point. Add one"
+                )
+        if waiting and len(waiting) == len(self._tasks) and silent_s > 15 and not self._said_waiting:
+            self._said_waiting = True
+            note("Waiting for Ray to start a point. `ray status` shows what holds the cluster's GPUs.")
+
+    def _fail(self, task: _Task, status: Status, cause_and_remedy: str) -> None:
+        job = task.job
+        repeat = Repeat(
+            index=job.repeat,
+            status=status,
+            error=scrub(f"{cause_and_remedy}, then use --resume.", job.spec.settings),
+            hardware=task.started.hardware if task.started else None,
+            placement=task.started.placement if task.started else None,
+        )
+        with interrupts.shielded():
+            shutil.rmtree(job.folder, ignore_errors=True)
+            self._results.finish(job, Outcome(repeat, load_failed=task.started is None))
+
+    def _cancel(self, stream: Any) -> None:
+        self._tasks.pop(stream).cleanup.close()
+        self._cancelled.append(stream)
+        with contextlib.suppress(exceptions.RayError):
+            ray.cancel(stream)
+
+    def _cancel_all(self) -> None:
+        """Wait, so that the engines have let go of their GPUs when the command ends."""
+        # Those that wait go first, or they would start on the cards that the others free.
+        for stream in sorted(self._tasks, key=lambda stream: self._tasks[stream].started is not None):
+            self._cancel(stream)
+        if self._cancelled:
+            with contextlib.suppress(exceptions.RayError):
+                ends = [stream.completed() for stream in self._cancelled]
+                ray.wait(ends, num_returns=len(ends), timeout=CANCEL_S)
