@@ -17,6 +17,7 @@ from profile_generation.monitor.gpus import GpuState, Survey, survey
 from profile_generation.monitor.tenancy import describe_processes
 from profile_generation.monitor.visible import with_prefix
 from profile_generation.report.table import size
+from profile_generation.runner import interrupts
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.run import Gpu, Hardware
 
@@ -66,6 +67,7 @@ def wait_for_idle(uuids: Sequence[str] | None, say: Callable[[str], object]) -> 
             say(f"Waiting for {', '.join(busy)} to become idle.{hint}")
             said_at = time.monotonic()
         time.sleep(POLL_S)
+        interrupts.check()
 
 
 def hardware() -> Hardware:
