@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import subprocess
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from profile_generation.errors import UsageError
 from profile_generation.monitor.tree import Tree
+from profile_generation.runner.engine_log import EngineLog
 from profile_generation.settings.server import api_of, endpoint_for, server_arguments
 from profile_generation.settings.settings import Settings
 from profile_generation.worker.engines.openai.endpoint import Endpoint
@@ -20,7 +20,6 @@ from profile_generation.worker.engines.openai.options import ClientOptions
 
 #: SGLang's /health generates a token, which takes it a second or more.
 _HEALTH_TIMEOUT_S = 5.0
-_LOG_DRAIN_S = 2.0
 
 
 @dataclass
@@ -28,13 +27,9 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     _endpoint: Endpoint
-    _log_copier: threading.Thread
 
     def healthy(self) -> bool:
         """One check. A server without /health, such as Ollama, is healthy once it lists its models."""
-        if self.process.poll() is not None:
-            self.finish_log()
-            return False
         try:
             status, _ = self._endpoint.call("/health", timeout_s=_HEALTH_TIMEOUT_S)
             if 300 <= status < 500:
@@ -43,10 +38,6 @@ class Server:
             return False
         # A refusal will not mend by waiting, and the client's probe names its cause.
         return status < 500
-
-    def finish_log(self) -> None:
-        """After the server has ended: wait until its last words are in the log."""
-        self._log_copier.join(_LOG_DRAIN_S)
 
 
 def client_options(settings: Settings, url: str) -> dict[str, Any]:
@@ -79,44 +70,24 @@ def start_server(
     arguments = server_arguments(settings, varied, port)
     url = f"http://127.0.0.1:{port}"
     endpoint = endpoint_for(settings, url)
+    log = EngineLog(log_path, settings)  # servers print their arguments, keys included
     try:
         process = subprocess.Popen(
             arguments,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stdout=log.write_fd,
+            stderr=log.write_fd,
             env={"PYTHONUNBUFFERED": "1", **env, **tree.environment},
             start_new_session=True,
         )
     except OSError as error:
+        log.close()
         raise UsageError(f"--server-cmd: cannot run '{arguments[0]}': {error.strerror}.") from None
     tree.root_pid = process.pid
-    copier = threading.Thread(target=_copy_log, args=(process.stdout, log_path, endpoint), daemon=True)
-    copier.start()
-    return Server(url, process, endpoint, copier)
 
+    def close_log_at_exit() -> None:
+        process.wait()
+        log.close()
 
-def _copy_log(output: IO[bytes], log_path: Path, endpoint: Endpoint) -> None:
-    """Servers print their arguments, keys included, so the output is scrubbed on its way to the log."""
-    held = b""
-    with output:
-        while True:
-            data = os.read(output.fileno(), 1 << 16)
-            held += data
-            # A secret may be split between two reads, but never over two lines.
-            whole = (
-                max(held.rfind(b"\n"), held.rfind(b"\r")) + 1 if data and len(held) < 1 << 20 else len(held)
-            )
-            if whole:
-                _append(log_path, endpoint.scrub(held[:whole].decode(errors="replace")))
-                held = held[whole:]
-            if not data:
-                return
-
-
-def _append(log_path: Path, text: str) -> None:
-    try:
-        with open(log_path, "ab") as log:
-            log.write(text.encode())
-    except OSError:
-        pass  # on a full disk the pipe must still be read, or the server would block
+    threading.Thread(target=close_log_at_exit, name="server-exit", daemon=True).start()
+    return Server(url, process, endpoint)

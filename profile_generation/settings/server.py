@@ -169,7 +169,7 @@ def _check_command(settings: Settings) -> None:
     if set(words) & set(_SHELL_WORDS) or re.match(r"\w+=", words[0]):
         raise UsageError(
             "--server-cmd runs without a shell. Begin it with `env NAME=VALUE` to set a variable, and leave "
-            "out pipes and redirections: the server's output is kept in engine.log."
+            "out pipes and redirections: the server's output is kept in server.log."
         )
     if not _PLACEHOLDER.search(words[0]):
         server_arguments(settings, dict.fromkeys(settings.vary, ""), 0)
@@ -191,7 +191,8 @@ def server_arguments(settings: Settings, varied: Mapping[str, Any], port: int) -
         if name not in values:
             remedy = did_you_mean(name, values) or f" Give it one with --vary {match[1]}=A,B."
             raise UsageError(f"--server-cmd holds {match[0]}, which has no value.{remedy}")
-        return values[name] if isinstance(values[name], str) else json.dumps(values[name])
+        value = values[name]
+        return value if isinstance(value, str) else json.dumps(value)
 
     words = [_PLACEHOLDER.sub(fill, os.path.expanduser(w)) for w in shlex.split(settings.server_cmd or "")]
     # On a cluster the program need only be on the nodes.
