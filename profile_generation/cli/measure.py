@@ -56,7 +56,9 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 def build_parser(command: str) -> Parser:
     program = "profile-generation" + ("" if command == "sweep" else f" {command}")
-    positionals = [name for name in ("dataset", "model") if name in OPTIONS and _is_positional(name, command)]
+    positionals: list[str] = [
+        name for name in ("dataset", "model") if name in OPTIONS and _is_positional(name, command)
+    ]
     parser = Parser(
         prog=program,
         usage=f"{program} {'[DATASET] ' if len(positionals) > 1 else ''}MODEL [flags]",

@@ -11,6 +11,7 @@ from profile_generation.store.schema.run import Status
 OUT_OF_MEMORY_ADVICE = (
     "Try a lower concurrency, shorter lengths, a smaller --cache-max-entry-count or a higher --tp."
 )
+QUOTED_LINES = 6
 
 
 class Stopped(Exception):
@@ -34,7 +35,7 @@ def host_oom_kills() -> int | None:
 
 
 def quoted(log_lines: list[str]) -> str:
-    return "".join(f"\n  | {line}" for line in log_lines)
+    return "".join(f"\n  | {line}" for line in log_lines[-QUOTED_LINES:])
 
 
 def explain_death(who: str, exit_status: int | None, host_killed: bool, last_lines: list[str]) -> Stopped:
@@ -49,7 +50,8 @@ def explain_death(who: str, exit_status: int | None, host_killed: bool, last_lin
     if exit_status == -signal.SIGKILL and host_killed:
         advice = "Try a lower concurrency or shorter lengths, or give the job more host memory."
         return Stopped("out_of_memory", f"the {who} {how} as the host ran out of memory. {advice}{log}")
-    if "out of memory" in log.lower():
+    if said := [line for line in last_lines if "out of memory" in line.lower()]:
+        log = log if said[-1] in log else quoted(said[-1:]) + log
         return Stopped("out_of_memory", f"the {who} ran out of memory and {how}. {OUT_OF_MEMORY_ADVICE}{log}")
     advice = "Read the point's log, or run it again with --resume --log-level INFO."
     return Stopped("crashed", f"the {who} {how}. {advice}{log}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import re
 import select
 import threading
 import time
@@ -14,7 +15,9 @@ from profile_generation.report.console import note
 from profile_generation.settings.secrets import scrub
 from profile_generation.settings.settings import Settings
 
-LAST_LINES = 6
+LAST_LINES = 40
+#: Python's dump of all threads at a crash would push the engine's last words out of those.
+_STACK_DUMP = re.compile(r'  File ".*", line \d+ in |(Current t|T)hread 0x|Extension modules:|  \.\.\.$')
 LONGEST_LINE_BYTES = 1 << 20
 
 
@@ -82,7 +85,7 @@ class EngineLog:
     def _write(self, data: bytes) -> None:
         text = scrub(data.decode(errors="replace"), self._settings)
         lines = [line.rstrip() for line in text.splitlines() if line.strip()]
-        self._recent.extend(line[:300] for line in lines if not line.startswith("Extension modules:"))
+        self._recent.extend(line[:300] for line in lines if not _STACK_DUMP.match(line))
         if self._settings.log_level and lines:
             note("\n".join(lines))
         with contextlib.suppress(OSError), open(self.path, "a", encoding="utf-8") as file:

@@ -23,6 +23,7 @@ def check_csv(settings: Settings) -> None:
         return
     path = Path(settings.csv).resolve()
     out = Path(settings.out).resolve() if settings.out else None
+    problem: str | None
     if path.is_dir() or path == out:
         problem = "it is a folder"
     elif path.name == RUN_FILE:

@@ -58,7 +58,7 @@ class Rig:
         server_tree = Tree()
         with interrupts.shielded():
             # Closed in reverse: the monitor last, since it waits for the memory to fall back.
-            self._cleanup.callback(lambda: self.monitor and self.monitor.close())
+            self._cleanup.callback(lambda: self.monitor.close() if self.monitor else None)
             self._cleanup.callback(self._stop_server, server_tree)
             self.session = Session(load, settings, job.folder / LOG_FILE, env)
             self._cleanup.callback(self.session.close)
@@ -131,8 +131,7 @@ class Rig:
             time.sleep(POLL_S)
 
     def _server_lines(self) -> list[str]:
-        if self._server:
-            self._server.finish_log()
+        time.sleep(POLL_S)  # its last words are still on their way to the log
         try:
             with open(self._server_log, "rb") as file:
                 file.seek(max(0, self._server_log.stat().st_size - 4096))
@@ -157,4 +156,3 @@ class Rig:
                 time.sleep(0.01)
             tree.kill()
             self._server.process.poll()
-            self._server.finish_log()

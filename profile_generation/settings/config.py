@@ -12,6 +12,7 @@ import yaml
 from profile_generation.settings.option import flag
 from profile_generation.settings.secrets import redact
 from profile_generation.settings.settings import OPTIONS, Settings, make_settings, setting_name
+from profile_generation.settings.values import scalar
 
 CONFIG_FILE = "config.yaml"
 #: These describe one invocation, not the measurement.
@@ -88,6 +89,8 @@ def _flag_words(name: str, value: Any) -> list[str]:
     if shape == "repeated":
         if name == "vary":
             value = {key: ",".join(map(_word, v)) if isinstance(v, list) else v for key, v in value.items()}
+        if name == "engine_option":
+            value = {key: _quoted_if_typed(item) for key, item in value.items()}
         if name in ("vary", "engine_option"):
             value = [f"{key}={_word(item)}" for key, item in value.items()]
         return [
@@ -100,6 +103,12 @@ def _flag_words(name: str, value: Any) -> list[str]:
             [flag(name), *map(_word, value)] if shape == "list" else [flag(name), ",".join(map(_word, value))]
         )
     return [flag(name), _word(value)]
+
+
+def _quoted_if_typed(value: object) -> object:
+    """The text "1" must not come back as a number."""
+    typed = isinstance(value, str) and (value.lstrip().startswith(("[", "{")) or scalar(value) != value)
+    return f"'{value}'" if typed else value
 
 
 def _word(value: object) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 from profile_generation.settings.values import Parser
 
@@ -44,8 +44,7 @@ def option(
     """A dataclass field that is also the flag of the same name. A default of False makes a switch."""
     shape = "switch" if default is False else shape
     described = Option(parse, help, metavar, shape, aliases, commands, defaults or {}, affects_results)
-    field = dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"option": described})
-    return cast(T, field)
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"option": described})
 
 
 def options_of(group: type[Any]) -> dict[str, Option]:
