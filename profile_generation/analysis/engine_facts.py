@@ -14,6 +14,8 @@ from profile_generation.store.schema.run import Notice, Point
 
 #: Fewer polls than this may all have caught the opening burst.
 _LEAST_POLLS = 5
+#: A server's chat template is rightly cached, and is about this long at most.
+_TEMPLATE_TOKENS = 48
 
 
 def annotate(point: Point, evidence: Evidence) -> None:
@@ -31,6 +33,14 @@ def annotate(point: Point, evidence: Evidence) -> None:
             "(--cache-max-entry-count), or lower the load."
         )
         point.warnings.append(Notice("engine_queued", message))
+    s = evidence.settings
+    unique_prompts = not (s.shared_prefix or s.turns > 1 or s.dataset or s.prompt_source)
+    if unique_prompts and (facts.cached_tokens or 0) > _TEMPLATE_TOKENS * (point.metrics.requests_ok or 0):
+        message = (
+            f"{facts.cached_fraction:.0%} of the prompt tokens came from the engine's cache, though no two "
+            "prompts share a prefix, so prefill looks too fast. Use another --seed, or restart the server."
+        )
+        point.warnings.append(Notice("unexpected_cache_hits", message))
 
 
 def _facts(recordings: Sequence[Recording]) -> EngineFacts:

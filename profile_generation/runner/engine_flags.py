@@ -156,6 +156,12 @@ def _check_pytorch(settings: Settings) -> list[tuple[str, str]]:
         for name in options:
             if name.startswith("speculative_"):
                 raise UsageError(f"{flag(name)} has no effect without --speculative-algorithm. Add that.")
+    block = options.get("speculative_dflash_block_size")
+    if block and options.get("speculative_num_draft_tokens", block - 1) != block - 1:
+        raise UsageError(
+            f"--speculative-dflash-block-size {block} means {block - 1} draft tokens, and overrides "
+            "--speculative-num-draft-tokens. Leave one out."
+        )
     if options.get("thread_safe"):
         raise UsageError(
             "--engine-option thread_safe: the PyTorch engine runs on one event loop here, which this "

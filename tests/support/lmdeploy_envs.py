@@ -13,6 +13,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
 from filelock import FileLock
 
 from tests.support.command import CACHE
@@ -34,13 +35,23 @@ _OLD_TRANSFORMERS = ("transformers==4.41.2", "sentencepiece")
 _ANY_WHEEL = ("--no-deps", "--only-binary=:all:", "--python-version=3.11")
 
 
+def each_release():
+    """For `pytest.mark.parametrize`."""
+    marks = {version: () if version in USUAL_RELEASES else pytest.mark.all_releases for version in RELEASES}
+    return [pytest.param(version, marks=marks[version]) for version in RELEASES]
+
+
+def since(version, first):
+    return [*map(int, version.split("."))] >= [*map(int, first.split("."))]
+
+
 def release(version):
     """The interpreter to give to `--python`, and environment variables to run it with."""
     folders = [
         _installed("lmdeploy-" + version, *_ANY_WHEEL, f"lmdeploy=={version}"),
         _installed("grammar", *_GRAMMAR),
     ]
-    if tuple(map(int, version.split(".")[:2])) < (0, 12):
+    if not since(version, "0.12.0"):
         folders += [_installed("transformers", *_OLD_TRANSFORMERS), _installed("adapters", *_OLD_ADAPTERS)]
     folders += [sysconfig.get_path("purelib"), _installed("libraries", *_LIBRARIES), _SHIM]
     python = _environment(version, [*map(str, folders), "import shim_on_import"])
