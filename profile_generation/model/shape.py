@@ -86,7 +86,9 @@ class Shape:
 
 def language_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """A multimodal model nests its language model's config."""
-    inner = next((config[k] for k in ("text_config", "llm_config") if isinstance(config.get(k), dict)), {})
+    inner: dict[str, Any] = next(
+        (config[k] for k in ("text_config", "llm_config") if isinstance(config.get(k), dict)), {}
+    )
     stated = {key: value for key, value in {**config, **inner}.items() if value is not None}
     return {**_DEFAULTS.get(str(stated.get("model_type")), {}), **stated}
 

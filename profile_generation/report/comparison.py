@@ -104,7 +104,7 @@ def _changes(comparison: Comparison) -> Table:
         notes.append("* Too few values for this percentile in each sample: it is close to their maximum.")
     if not all(pair.equal_tokens for pair, _ in pairs):
         notes.append("‡ The real token counts differ, so the runs did not do the same work.")
-    metrics_by_reason = defaultdict(list)
+    metrics_by_reason: dict[str, list[str]] = defaultdict(list)
     for _, change in pairs:
         if change.reason and change.metric not in metrics_by_reason[change.reason]:
             metrics_by_reason[change.reason].append(change.metric)

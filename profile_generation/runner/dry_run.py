@@ -54,7 +54,8 @@ def _engine(own: list[PointSpec], specs: list[PointSpec], look: Callable[[], Sur
     options = {} if settings.uses_server else engine_options(own[0], specs)
     if settings.backend not in rules.PREDICTED_BACKENDS:
         why = {"openai": "a server sizes its own", "simulated": "the simulated engine has none"}
-        note = f"No memory is predicted: {why.get(settings.backend, 'a plug-in sizes its own')}."
+        unused = ", so --gpu-memory has no effect" if settings.gpu_memory else ""
+        note = f"No memory is predicted{unused}: {why.get(settings.backend, 'a plug-in sizes its own')}."
         return _Engine(name, own, options, None, [note])
     if spread := [key for key in ("dp", "cp", "ep") if options.get(key) not in (None, 1)]:
         note = f"No memory is predicted with --{spread[0]} above 1: how it places a model varies by release."
@@ -205,15 +206,14 @@ def _points_table(settings: Settings, engines: list[_Engine], specs: list[PointS
     if any(" or " in row[-1] for row in rows):
         notes.append("Where there are two verdicts, the overhead decides.")
     notes += _merged([engine for engine in engines if not engine.prediction], len(engines))
-    notes += dict.fromkeys(text for spec in specs for code, text in spec.warnings if code != "backend_auto")
     if settings.command == "capacity":
         notes.append("These are the ends of the search. Which points lie between depends on the results.")
         title = "Dry run: the bounds of the capacity search"
     else:
         repeats = f" × {settings.repeat} repeats" if settings.repeat > 1 else ""
-        title = (
-            f"Dry run: {_counted(len(specs), 'point')}{repeats}, {_counted(model_loads(specs), 'model load')}"
-        )
+        loaded = [spec for spec in specs if not spec.settings.url]  # a running server has its model
+        loads = _counted(model_loads(loaded) if loaded else 0, "model load")
+        title = f"Dry run: {_counted(len(specs), 'point')}{repeats}, {loads}"
     width = 5 if any(engine.prediction for engine in engines) else 3
     headers = ["point", "requests\nin flight", "tokens in the\nlongest", "KV need", "verdict"]
     return Table(

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import threading
@@ -108,7 +109,11 @@ def test_a_hub_model_costs_only_its_headers_and_then_works_offline(tmp_path):
                 first, last = map(int, wanted.removeprefix("bytes=").split("-"))
                 body = body[first : last + 1]
             self.send_response(404 if not body else 206 if wanted else 200)
-            for header in (("ETag", path.name), ("X-Repo-Commit", "0" * 40), ("Content-Length", len(body))):
+            for header in (
+                ("ETag", hashlib.sha1(path.name.encode()).hexdigest()),
+                ("X-Repo-Commit", "0" * 40),
+                ("Content-Length", len(body)),
+            ):
                 self.send_header(*header)
             self.end_headers()
             return path.name, body

@@ -128,10 +128,17 @@ def _which(in_a: bool, in_b: bool) -> str:
 
 
 def _judge(changes: list[Change]) -> None:
-    """Gated changes are corrected among themselves, so that what else is shown cannot weaken a gate."""
     tested = [(change, change.p_value) for change in changes if change.p_value is not None]
-    for family in (tested, [each for each in tested if each[0].threshold is not None]):
-        for (change, _), p_value in zip(family, holm([raw for _, raw in family])):
-            change.p_value = p_value
-            direction = gates.worse_by(change) > 0
-            change.verdict = "no detectable change" if p_value > ALPHA else "worse" if direction else "better"
+    for (change, _), corrected in zip(tested, holm([raw for _, raw in tested])):
+        change.p_value = corrected
+    # A gate asks only "is it worse?", and only of its own metrics: what else is shown must not weaken it.
+    gated = [(change, raw) for change, raw in tested if change.threshold is not None]
+    one_sided = [raw / 2 if gates.worse_by(change) > 0 else 1 - raw / 2 for change, raw in gated]
+    for (change, raw), corrected in zip(gated, holm(one_sided)):
+        if gates.worse_by(change) > 0:
+            change.p_value = max(corrected, raw)  # never significant while its interval holds 1
+    for change, _ in tested:
+        if change.p_value is not None and change.p_value <= ALPHA:
+            change.verdict = "worse" if gates.worse_by(change) > 0 else "better"
+        else:
+            change.verdict = "no detectable change"

@@ -20,7 +20,7 @@ from profile_generation.store.schema.run import Point, Run
 _TOKENS_TOLERANCE = 0.01
 #: A pool that is a share of free memory moves a little from one load to the next.
 _CAPACITY_TOLERANCE = 0.02
-_DISTURBED = ("gpu_shared", "client_bound", "throttled")
+_DISTURBED = ("gpu_shared", "client_bound", "gpu_throttled")
 #: Settings that the points themselves or an entry of the unfair list already show.
 _SHOWN_ELSEWHERE = {
     *("concurrency", "rate", "prompt_tokens", "completion_tokens", "vary", "variants", "variant", "backend"),
@@ -70,17 +70,13 @@ class _View:
         found = self.resolved.get("max_batch_size") or self.point.max_batch_size
         return str(found) if found else None
 
-    def capacity_tokens(self) -> float | None:
-        memory = self.point.memory
-        if memory.kv_capacity_tokens:
-            return memory.kv_capacity_tokens
-        if memory.kv_pool_bytes and memory.kv_bytes_per_token:
-            return memory.kv_pool_bytes / memory.kv_bytes_per_token
-        return None
+    def pool_size(self) -> int | None:
+        """In tokens, or else in bytes."""
+        return self.point.memory.kv_capacity_tokens or self.point.memory.kv_pool_bytes
 
     def capacity(self) -> str | None:
-        if tokens := self.capacity_tokens():
-            return f"{tokens:,.0f} tokens"
+        if tokens := self.point.memory.kv_capacity_tokens:
+            return f"{tokens:,} tokens"
         pool_bytes = self.point.memory.kv_pool_bytes
         return f"{pool_bytes:,} bytes" if pool_bytes else None
 
@@ -128,7 +124,7 @@ class _View:
     def others(self) -> dict[str, Any]:
         engine, hardware = self.point.engine, self.run.environment.hardware
         own = {
-            flag(name): value
+            _spelled(name): value
             for name, value in self.settings.items()
             if name not in _SHOWN_ELSEWHERE and (name not in OPTIONS or OPTIONS[name].affects_results)
         }
@@ -138,7 +134,9 @@ class _View:
             "variant": self.point.varied.get("variant"),
             **own,
             # What the engine resolved stands in place of the flag of the same name.
-            **{flag(name): value for name, value in self.resolved.items() if name not in _SHOWN_ELSEWHERE},
+            **{
+                _spelled(name): value for name, value in self.resolved.items() if name not in _SHOWN_ELSEWHERE
+            },
             "driver": hardware.driver,
             "profile_generation": self.run.environment.version,
         }
@@ -155,6 +153,10 @@ _UNFAIR: dict[str, Callable[[_View], str | None]] = {
     "simulated or real": _View.simulated,
     "disturbances": _View.disturbances,
 }
+
+
+def _spelled(name: str) -> str:
+    return flag(name) if name in OPTIONS else name
 
 
 def _text(value: object) -> str:
@@ -175,7 +177,7 @@ class Differences:
         a, b = _View(self._a.run, point_a), _View(self._b.run, point_b)
         any_csv = self._a.from_csv or self._b.from_csv
         found = {what: (describe(a), describe(b)) for what, describe in _UNFAIR.items()}
-        if math.isclose(a.capacity_tokens() or 0, b.capacity_tokens() or -1, rel_tol=_CAPACITY_TOLERANCE):
+        if math.isclose(a.pool_size() or 0, b.pool_size() or -1, rel_tol=_CAPACITY_TOLERANCE):
             del found["KV capacity"]
         for what, (of_a, of_b) in found.items():
             if of_a != of_b and not (any_csv and None in (of_a, of_b)):
