@@ -123,17 +123,13 @@ def _distortions(client: Client, ok: _Requests) -> Iterator[str]:
     lag_ms, events = ok.fact("client_lag_ms"), ok.fact("events")
     span_ms = ok.each(_span_ms)
     gap_ms = np.divide(span_ms, events - 1, out=np.full(len(events), np.nan), where=events > 1)
-    # A server that sends several events at once is not our doing; reading later than its next event is.
-    behind = lag_ms > np.maximum(gap_ms / 2, _DISTORTING_MS / 2)
-    if (merged := np.nansum(ok.fact("merged_events")[behind])) > _TELLING_SHARE * client.events:
+    if (late := ok.total("late_events")) > _TELLING_SHARE * client.events:
         yield (
-            f"{merged / client.events:.1%} of the chunks were read together with the one before "
+            f"{late / client.events:.1%} of the chunks were read late, together with the next "
             f"(lag up to {np.nanmax(lag_ms):.1f} ms), which blurs the token gaps"
         )
-    late_first = behind & (ok.fact("merged_first") == 1)
-    if (
-        share := _share_distorted(np.where(late_first, gap_ms, 0), ok.each(request_ttft_ms))
-    ) > _TELLING_SHARE:
+    first_error_ms = ok.fact("late_first_events") * gap_ms
+    if (share := _share_distorted(first_error_ms, ok.each(request_ttft_ms))) > _TELLING_SHARE:
         yield f"in {share:.1%} of the requests the first token was read with the second, and has its time"
     if client.clock == "process" and (share := _share_distorted(lag_ms, gap_ms)) > _TELLING_SHARE:
         yield f"without kernel stamps, up to {np.nanmax(lag_ms):.1f} ms of lag is in {share:.0%} of requests"

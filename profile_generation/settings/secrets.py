@@ -141,7 +141,7 @@ class _Redactor:
                 kept.append(self._word(word))
             elif after_secret_flag:
                 kept.append(self._hide(word))
-            elif " " in word.strip() and "--" in word:  # a command within the command, as after `sh -c`
+            elif re.match(r"[^{\[].*\s", word):  # a command within the command, as after `sh -c`
                 kept.append(self._command(word))
             else:
                 kept.append(self._word(word))

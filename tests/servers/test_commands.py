@@ -57,7 +57,9 @@ def test_failures_are_counted_and_no_secret_is_written(tmp_path):
 def test_no_two_requests_begin_alike_across_points_and_runs(tmp_path):
     with ScriptedServer() as server:
         for name in "ab":
-            assert cli(tmp_path, MODEL, "--url", server.url, *SMALL, "-c", 1, 2, "--out", name).status == 0
+            assert (
+                cli(tmp_path, MODEL, "--url", server.url, *SMALL[2:], "-c", 1, 2, "--out", name).status == 0
+            )
     beginnings = [tuple(seen.body["prompt"][:16]) for seen in server.measured]
     assert len(set(beginnings)) == len(beginnings) == 2 * 3 * 4
 
@@ -173,8 +175,8 @@ def annotated(*, late_ms=0, series=None, **facts):
         ({"client_lag_ms": 8}, None, ""),  # the kernel's stamps stand
         ({"merged_events": 5}, None, ""),  # the server's own batches
         ({"late_ms": 0.3}, None, ""),
-        ({"merged_events": 2, "client_lag_ms": 9}, "client_bound", "--client-processes 2"),
-        ({"merged_first": 1, "client_lag_ms": 9}, "client_bound", "first token"),
+        ({"late_events": 2}, "client_bound", "--client-processes 2"),
+        ({"late_first_events": 1}, "client_bound", "first token"),
         ({"unstamped_reads": 11, "client_lag_ms": 8}, "client_bound", "without kernel stamps"),
         ({"late_ms": 20}, "client_bound", "went out late"),
         ({"send_delay_ms": 50}, "client_bound", "25% of the time"),

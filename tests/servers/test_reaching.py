@@ -88,9 +88,11 @@ def test_the_proxy_rule(monkeypatch, url, no_proxy, is_proxied):
 
 def test_prefix_query_key_and_headers_go_on_every_call(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY + "\r\n")
-    with ScriptedServer(prefix="/gate") as server:
-        with driver_for(f"{server.url}/gate/v1/chat/completions?v=1", header="X-Team: blå") as driver:
-            assert run(driver, 1).done[0].outcome == OK
+    with (
+        ScriptedServer(prefix="/gate") as server,
+        driver_for(f"{server.url}/gate/v1/chat/completions?v=1", header="X-Team: blå") as driver,
+    ):
+        assert run(driver, 1).done[0].outcome == OK
     routes = {"/gate/v1/models?v=1", "/gate/v1/chat/completions?v=1", "/gate/metrics?v=1"}
     assert {seen.path for seen in server.seen} == routes
     sent = {(s.headers["Authorization"], s.headers["X-Team"].encode("latin-1").decode()) for s in server.seen}
@@ -108,9 +110,11 @@ def test_no_key_means_no_header_and_a_refusal_says_which(monkeypatch):
 
 
 def test_no_redirect_is_followed():
-    with ScriptedServer() as other:
-        with ScriptedServer(gate=lambda _: Whole(307, headers=[("Location", other.url)])) as server:
-            assert "redirects" in failure(server.url, header=f"X-Key: {KEY}")
+    with (
+        ScriptedServer() as other,
+        ScriptedServer(gate=lambda _: Whole(307, headers=[("Location", other.url)])) as server,
+    ):
+        assert "redirects" in failure(server.url, header=f"X-Key: {KEY}")
     assert other.seen == []
 
 

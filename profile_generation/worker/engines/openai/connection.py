@@ -132,6 +132,7 @@ class Connection:
             return self.finish(RequestError("bad_response", f"the reply is not valid HTTP or TLS: {error}"))
         reply, pieces = exchange.reply, self._pieces
         if pieces:
+            reply.lag_ns = lag_ns
             piece = pieces.pop() if len(pieces) == 1 else self._join_pieces()
             try:
                 if self._encoding:

@@ -22,6 +22,7 @@ from profile_generation.worker.recorder import CANCELLED, OK, SURPLUS_TOKENS, Re
 
 #: A stream was held back if it came faster than any model decodes, in a sliver of the wait for it.
 _BURST_GAP_NS, _BURST_SHARE, _BURST_TOKENS = 200_000, 0.02, 4
+_LATE_NS = 500_000
 _ERROR_BODY_BYTES = 1 << 16
 
 
@@ -47,7 +48,11 @@ class Reply:
         #: The chunks say how many tokens there are so far.
         self.running_totals = running_totals
         self.events = 0
-        self._tokens = self._merged_events = self._last_ns = 0
+        #: How long the piece being fed had waited to be read.
+        self.lag_ns = 0
+        self._tokens = self._last_ns = 0
+        #: For each event that shared a stamp: that lag, and whether the stamp is the first.
+        self._merges: list[tuple[int, bool]] = []
         self._stop_at = record.asked_tokens + SURPLUS_TOKENS + 1
         self._cancel_at = self._stop_at
         if cancel_after_tokens is not None and cancel_after_tokens < record.asked_tokens:
@@ -141,9 +146,7 @@ class Reply:
             record.big_chunks.extend((last, 1))
         record.big_chunks[-1] += tokens
         record.extra_tokens += tokens
-        self._merged_events += 1
-        if not last:
-            record.facts["merged_first"] = 1
+        self._merges.append((self.lag_ns, last == 0))
 
     def _must_stop(self) -> bool:
         if self._cancel_at < self._stop_at:
@@ -180,7 +183,7 @@ class Reply:
     def settle(self, allow_short: bool, count_tokens: Callable[[str], int] | None) -> None:
         """Bring the record in line with the server's counts, and judge its length."""
         record, facts = self.record, self.record.facts
-        facts.update(events=self.events, merged_events=self._merged_events)
+        self._note_merges()
         self._note_usage()
         if record.outcome != OK:
             return
@@ -202,6 +205,21 @@ class Reply:
         if self._came_at_once():
             facts["buffered"] = 1
         record.check_length(allow_short)
+
+    def _note_merges(self) -> None:
+        """A server that sends several events at once is not our doing; reading as late as its next one is.
+
+        A stamp is the last packet's, so a late reader sees a lag anywhere between nothing and one gap.
+        """
+        times_ns = self.record.times_ns
+        gap_ns = (times_ns[-1] - times_ns[0]) / (self.events - 1) if self.events > 1 else 0
+        late = [is_first for lag_ns, is_first in self._merges if lag_ns > max(_LATE_NS, gap_ns / 4)]
+        self.record.facts.update(
+            events=self.events,
+            merged_events=len(self._merges),
+            late_events=len(late),
+            late_first_events=sum(late),
+        )
 
     def _note_usage(self) -> None:
         facts, usage, timings = self.record.facts, self.usage, self._timings
