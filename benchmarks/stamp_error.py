@@ -14,13 +14,17 @@ import numpy as np
 
 from profile_generation.report.table import Table, figure
 from profile_generation.report.terminal import print_tables
-from profile_generation.runner.calibrate import ROUNDS, Probe
+from profile_generation.runner.calibrate import Probe
 from profile_generation.runner.reference_engine import Threads
 from profile_generation.runner.reference_replies import Schedule
 from profile_generation.runner.reference_truth import reference, stamp_errors_ms
 
-SESSIONS = {"threads": (8, 64, 256), "tasks": (8, 256, 1024, 4096)}
-TOKENS = 64
+#: Sessions and their gap in ms. The last two of the tasks' ask for 20,000 tokens a second.
+LOADS = {
+    "threads": ((8, 25), (64, 25), (256, 25)),
+    "tasks": ((8, 25), (256, 25), (1024, 50), (4096, 200)),
+}
+TOKENS = 32
 
 
 class Switching(Threads):
@@ -44,41 +48,42 @@ def cells(errors_ms):
     return [figure(value) for value in np.percentile(errors_ms, [50, 99, 100])]
 
 
-def rows(server, name, probe, counts):
-    with probe:
-        for sessions in counts:
+def row(mode, sessions, gap_ms, switch_interval_ms=None):
+    with reference(Schedule(gap_ms=gap_ms)) as server:
+        probe, name = Probe(mode, server), mode
+        if switch_interval_ms:
+            probe.load.backend = "benchmarks.stamp_error:Switching"
+            probe.load.options["switch_interval_ms"] = switch_interval_ms
+            name += f", switch {switch_interval_ms:g} ms"
+        with probe:
             measured, truth = probe.measure(sessions, TOKENS)
-            seconds = (truth.chunk_ns.max() - truth.start_ns) / 1e9
-            pauses_ms = measured.series.get("gc_pause_ms", (None, np.empty(0)))[1]
-            yield [
-                name,
-                f"{sessions:,}",
-                figure(sessions * ROUNDS * TOKENS / seconds),
-                *cells(stamp_errors_ms(measured, truth)),
-                figure(pauses_ms.max(initial=0)),
-            ]
+    seconds = (truth.chunk_ns.max() - truth.start_ns) / 1e9
+    pauses_ms = measured.series.get("gc_pause_ms", (None, np.empty(0)))[1]
+    load = [f"{sessions:,}", str(gap_ms), figure(len(truth.chunk_ns) / seconds)]
+    return [name, *load, *cells(stamp_errors_ms(measured, truth)), figure(pauses_ms.max(initial=0))]
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--gap-ms", type=float, default=25)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "--switch-interval-ms", type=float, nargs="*", default=[], help="try these on threads"
     )
-    arguments = parser.parse_args()
-    with reference(Schedule(gap_ms=arguments.gap_ms)) as server:
-        found = [["bare read", "1", "", *cells(bare_read_errors_ms(server)), ""]]
-        for mode, counts in SESSIONS.items():
-            found += rows(server, mode, Probe(mode, server), counts)
-        for interval_ms in arguments.switch_interval_ms:
-            probe = Probe("threads", server)
-            probe.load.backend = "benchmarks.stamp_error:Switching"
-            probe.load.options["switch_interval_ms"] = interval_ms
-            found += rows(server, f"threads, switch {interval_ms:g} ms", probe, SESSIONS["threads"])
-    headers = ["sessions on", "sessions", "tok/s", "p50 ms", "p99 ms", "max ms", "longest GC\npause ms"]
-    print_tables([Table("Stamp error for each token", headers, found)])
+    intervals_ms = parser.parse_args().switch_interval_ms
+    with reference(Schedule(gap_ms=25)) as server:
+        rows = [["bare read", "1", "25", "", *cells(bare_read_errors_ms(server)), ""]]
+    rows += [row(mode, *load) for mode, loads in LOADS.items() for load in loads]
+    rows += [row("threads", *load, each) for each in intervals_ms for load in LOADS["threads"]]
+    headers = [
+        "sessions on",
+        "sessions",
+        "gap ms",
+        "tok/s",
+        "p50 ms",
+        "p99 ms",
+        "max ms",
+        "longest GC\npause ms",
+    ]
+    print_tables([Table("Stamp error for each token", headers, rows)])
 
 
 if __name__ == "__main__":
