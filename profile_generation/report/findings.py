@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from profile_generation.analysis.explain.stalls import CAUSES
-from profile_generation.report.curves import Curve, curves, knee, load_words
+from profile_generation.report.curves import Curve, curves, knee, load_of, load_words
+from profile_generation.report.sections.capacity import capacity_tables
 from profile_generation.report.sections.explain import NOTABLE_SHARE, efficiency_of, percent, stalls_of
 from profile_generation.report.table import figure, label
 from profile_generation.store.schema.run import Point, Run
@@ -21,6 +22,8 @@ class Finding:
     tone: Literal["good", "note", "warning", "bad"]
     lead: str
     text: str
+    lines: list[str] = field(default_factory=list)
+    #: More lines, which a page folds away.
     details: list[str] = field(default_factory=list)
 
 
@@ -28,7 +31,7 @@ def findings(run: Run, damaged: Sequence[str] = ()) -> list[Finding]:
     found = [*_capacity(run), *_best(run), *_objectives(run), *_knees(curves(run))]
     found += [*_stalls(run), *_bandwidth(run), *_failures(run)]
     if damaged:
-        text = "Such a point keeps its saved figures, and charts leave out what cannot be read."
+        text = "What cannot be read is left out of the distributions, the timeline and the trace."
         names = [sentence.replace(f"{run.path}/", "") for sentence in damaged]
         found.append(_listing("bad", "Damaged recordings.", text, names))
     return found + list(_warnings(run))
@@ -48,8 +51,10 @@ def fastest(run: Run) -> Point | None:
 
 
 def _listing(tone: Literal["note", "bad"], lead: str, text: str, items: Sequence[str]) -> Finding:
-    shown = [item if item.endswith(".") else f"{item}." for item in items[:_NAMED]]
-    return Finding(tone, lead, " ".join(filter(None, [*shown, text])), list(items[_NAMED:]))
+    lines = [item if item.endswith(".") else f"{item}." for item in items]
+    if len(lines) == 1:
+        return Finding(tone, lead, f"{lines[0]} {text}".strip())
+    return Finding(tone, lead, text, lines[:_NAMED], lines[_NAMED:])
 
 
 def _names(points: Sequence[Point]) -> str:
@@ -58,16 +63,11 @@ def _names(points: Sequence[Point]) -> str:
 
 
 def _capacity(run: Run) -> Iterator[Finding]:
-    if not run.capacity:
-        return
-    if run.capacity.rate is None and run.capacity.concurrency is None:
-        yield Finding("bad", "No capacity found.", "None of the loads that were tried meets the objectives.")
-        return
-    answer = Point(id="", concurrency=run.capacity.concurrency, rate=run.capacity.rate)
-    text = f"The highest load found to meet the objectives is {load_words(answer)}."
-    if all(point.slo and point.slo.met for point in run.points):
-        text += " Nothing that was tried missed them, so the real limit may be higher."
-    yield Finding("good", "Capacity.", text)
+    for table in capacity_tables(run):
+        (_, answer), *rest = table.rows
+        text = " ".join([f"{answer}.", *(_sentence(f"{name}: {value}") for name, value in rest)])
+        found = run.capacity and run.capacity.outcome in ("found", "upper_bound")
+        yield Finding("good" if found else "bad", "Capacity:", text)
 
 
 def _best(run: Run) -> Iterator[Finding]:
@@ -100,20 +100,23 @@ def _objectives(run: Run) -> Iterator[Finding]:
 def _knees(all_curves: list[Curve]) -> Iterator[Finding]:
     turning, rising = [], []
     for curve in all_curves:
-        points = [point for point in curve.points if point.status == "ok"]
+        # A capacity search may measure one load twice.
+        points = list({load_of(point): point for point in curve.points if point.status == "ok"}.values())
         if len(points) < 2:
             continue
         subject = f"For {curve.name}, " if len(all_curves) > 1 and curve.name else ""
         at = knee(points)
         if at + 1 == len(points):
-            rising.append(_sentence(f"{subject}throughput outgrows latency up to {load_words(points[at])}"))
+            rising.append(
+                _sentence(f"{subject}throughput grows faster than latency up to {load_words(points[at])}")
+            )
             continue
         low, high = points[at].metrics, points[at + 1].metrics
         turning.append(
             _sentence(
-                f"{subject}after {load_words(points[at])}: at {load_words(points[at + 1])}, throughput is "
-                f"{_ratio(high.output_tok_per_s, low.output_tok_per_s)} and the median request takes "
-                f"{_ratio(high.e2e_ms.p50, low.e2e_ms.p50)} as long"
+                f"{subject}past {load_words(points[at])}. Going to {load_of(points[at + 1]):g} gives "
+                f"{_ratio(high.output_tok_per_s, low.output_tok_per_s)} the throughput, "
+                f"and the median request takes {_ratio(high.e2e_ms.p50, low.e2e_ms.p50)} as long"
             )
         )
     if turning:
@@ -139,7 +142,7 @@ def _stalls(run: Run) -> Iterator[Finding]:
         return
     parts = sorted(((ms or 0, cause) for cause, ms in stalls.lost_ms_by_cause.items()), reverse=True)
     split = ", ".join(
-        f"{percent(lost_ms / stalls.lost_ms)} goes to {CAUSES.get(cause, cause)}"
+        f"{percent(lost_ms / stalls.lost_ms)} to {CAUSES.get(cause, cause)}"
         for lost_ms, cause in parts
         if lost_ms >= 0.1 * stalls.lost_ms
     )
@@ -147,7 +150,7 @@ def _stalls(run: Run) -> Iterator[Finding]:
         "note",
         "Stalls",
         f"take {'up to ' if len(stalled) > 1 else ''}{percent(stalls.share_of_decode)} of the decode time, "
-        f"at {label(point)}. Inferred from overlap, {split}.",
+        f"at {label(point)}. That time goes {split} (inferred from overlap).",
     )
 
 
@@ -190,4 +193,4 @@ def _warnings(run: Run) -> Iterator[Finding]:
             message if len(points) == len(run.points) else f"{_names(points)}: {message}"
             for message, points in messages.items()
         )
-        yield Finding("warning", f"Warning ({code}).", first, others)
+        yield Finding("warning", f"Warning ({code}).", first, details=others)

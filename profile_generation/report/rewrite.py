@@ -20,7 +20,7 @@ FILES = (HTML_FILE, RESULTS_FILE, MARKDOWN_FILE, TRACE_FILE)
 
 
 def rewrite(run: Run) -> list[str]:
-    """Returns a sentence for each damaged recording. run.json, which may be all that is left of one, stays."""
+    """Returns a sentence for each damaged recording. run.json stays: it may be all that is left of one."""
     damaged = recompute(run)
     write_results(run, Path(run.path, RESULTS_FILE))
     write_text(Path(run.path, MARKDOWN_FILE), _document(run, damaged))
@@ -33,7 +33,7 @@ def _document(run: Run, damaged: list[str]) -> str:
     bullets = []
     for finding in findings(run, damaged):
         bullets.append(f"- **{escape(finding.lead)}** {escape(finding.text)}")
-        bullets += [f"  - {escape(detail)}" for detail in finding.details]
+        bullets += [f"  - {escape(detail)}" for detail in finding.lines + finding.details]
     title = f"# {escape(run.settings.get('model') or 'Profile')}"
     blocks = [title, simulated_notice(run), "\n".join(bullets), markdown(sections.tables(run))]
     return "\n\n".join(filter(None, blocks))

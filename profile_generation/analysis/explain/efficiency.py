@@ -72,4 +72,4 @@ def _steps(gaps: Gaps) -> tuple[float, float]:
     context_tokens -= (prompts[gaps.request] + gaps.chunk - recording.first_chunk[gaps.request]).sum()
     calm_gaps_ns = gaps.decode_ns - (gaps.end_ns - gaps.begin_ns).sum()
     mean_gap_ns = calm_gaps_ns / (counts.sum() - len(gaps.chunk))
-    return gaps.calm.total_ns / mean_gap_ns, context_tokens
+    return float(gaps.calm.total_ns / mean_gap_ns), float(context_tokens)

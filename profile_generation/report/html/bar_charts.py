@@ -19,7 +19,7 @@ _MEMORY_COLOURS = {
     "KV in use": plot.colour(1),
     "KV reserved": "--reserved",
     "other": "--neutral",
-    "not split": "--neutral",
+    "total": "--neutral",
 }
 _CAUSE_COLOURS = {name: f"--stall-{cause}" for cause, name in CAUSE_NAMES.items()}
 
@@ -48,7 +48,7 @@ def memory_charts(points: Sequence[Point]) -> list[Chart]:
         elif not (model_on_host and memory.host_peak_bytes) and any(_parts(point, None).values()):
             reported.append((point, _parts(point, None)))
         if memory.host_peak_bytes is not None:
-            whole: dict[str, int | None] = {"not split": memory.host_peak_bytes}
+            whole: dict[str, int | None] = {"total": memory.host_peak_bytes}
             on_host.append((point, _parts(point, memory.host_peak_bytes) if model_on_host else whole))
     gpu_caption = "Peak, summed over the GPUs in use. An engine reserves its KV pool whatever the load."
     host_caption = (
@@ -75,7 +75,7 @@ def _parts(point: Point, total_bytes: int | None) -> dict[str, int | None]:
         parts.pop("KV reserved", None)
     known_bytes = sum(filter(None, parts.values()))
     if not 0 < known_bytes <= total_bytes:
-        return {"not split": total_bytes}
+        return {"total": total_bytes}
     return parts | {"other": total_bytes - known_bytes}
 
 
@@ -128,7 +128,6 @@ def _chart(
     layout = {
         "barmode": "stack",
         "bargap": 0.15 if upright else 0.3,
-        "legend": {"traceorder": "normal"},
         f"{along}axis": plot.axis(f"{measure} ({unit})"),
         f"{across}axis": points_axis,
     }

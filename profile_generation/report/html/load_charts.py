@@ -156,20 +156,32 @@ def _trade_off(curves: list[Curve]) -> Chart:
     ]
     basis = f"1 ÷ the {statistic} {LATENCIES[metric]}" if streamed else "a request's tokens ÷ its latency"
     caption = f"Up and to the right is better. Speed is {basis}." + _marks(traces)
-    if len(points) <= _MOST_LABELS:
-        for trace, curve in zip(traces, curves):
-            words = [f"c{p.concurrency}" if p.rate is None else f"{p.rate:g}/s" for p in curve.points]
-            trace |= {"mode": "lines+markers+text", "text": words, "textposition": "top right"}
     limits = [(1e3 / pace.limit_ms, str(pace))] if pace and streamed else []
     layout = {
         "xaxis": plot.value_axis("speed for one user (tokens/s)", map(speed, points)),
         "yaxis": plot.value_axis(_THROUGHPUT, map(_throughput, points)),
         "shapes": [plot.limit_line("x", value, words) for value, words in limits],
     }
+    if len(points) <= _MOST_LABELS:
+        _name_loads(traces, curves)
     if len(points) > 1:
         traces.insert(0, _frontier(points, speed))
         caption += " The frontier joins the points that none of the same lengths beats on both."
     return Chart("trade-off", "Throughput against per-user speed", caption, traces, layout)
+
+
+def _name_loads(traces: list[Json], curves: list[Curve]) -> None:
+    """Beside each marker, unless another name is about there already."""
+    width, height = (max((v for v in plot.values_of(traces, key) if v > 0), default=1) for key in "xy")
+    taken: list[tuple[float, float]] = []
+    for trace, curve in zip(traces, curves):
+        trace |= {"mode": "lines+markers+text", "text": [], "textposition": "top right"}
+        for point, x, y in zip(curve.points, trace["x"], trace["y"]):
+            free = not any(abs(x - a) < 0.06 * width and abs(y - b) < 0.07 * height for a, b in taken)
+            trace["text"].append(
+                free * (f"c{point.concurrency}" if point.rate is None else f"{point.rate:g}/s")
+            )
+            taken += [(x, y)] * free
 
 
 def _frontier(points: list[Point], speed: Callable[[Point], float | None]) -> Json:

@@ -24,8 +24,8 @@ from profile_generation.store.schema.run import Run
 
 HTML_FILE = "report.html"
 #: What all points share. With plotly's 5 MB, these keep a page of 200 points under 10 MB.
-_TIMELINE_BARS = 20_000
-_LINE_STEPS = 12_000
+_TIMELINE_BARS = 36_000
+_LINE_STEPS = 8_000
 _MOST_DETAILED_POINTS = 256
 
 
@@ -88,7 +88,7 @@ def _from_recordings(
         damaged += unreadable
         if point.id not in detailed or not evidence.recordings:
             continue
-        steps = min(_LINE_STEPS // len(detailed) // 2, 120)
+        steps = min(_LINE_STEPS // len(detailed), 120)
         lines.append(token_charts.lines_of(point, evidence.recordings, latencies, steps))
         for each in evidence.measured:
             if each.recording is not None and len(each.recording.ok):

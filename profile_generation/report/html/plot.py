@@ -77,6 +77,9 @@ def values_of(traces: Iterable[Json], key: str) -> list[float]:
 def limit_line(along: str, value: float, words: str) -> Json:
     """A dashed line across the whole chart, at `value` on the axis `along`."""
     across = "y" if along == "x" else "x"
+    place = {"textposition": "start"}
+    if along == "x":
+        place = {"textposition": "end", "xanchor": "left", "yanchor": "top"}
     return {
         "type": "line",
         f"{along}0": value,
@@ -85,5 +88,5 @@ def limit_line(along: str, value: float, words: str) -> Json:
         f"{across}0": 0,
         f"{across}1": 1,
         "line": {"color": "--bad", "width": 1.5, "dash": "dash"},
-        "label": {"text": text(words), "textposition": "start", "font": {"color": "--bad", "size": 11}},
+        "label": {"text": text(words), "textangle": 0, "font": {"color": "--bad", "size": 11}, **place},
     }

@@ -41,19 +41,17 @@ def lines_of(point: Point, recordings: Sequence[Recording], names: Sequence[str]
         point,
         {name: tail_curve(samples[name], steps) for name in names},
         *_by_position(
-            np.concatenate(positions) if len(positions) > 1 else positions[0], samples["itl_ms"], steps
+            np.concatenate(positions) if len(positions) > 1 else positions[0], samples["itl_ms"], steps // 2
         ),
     )
 
 
 def _positions(recording: Recording) -> Ints:
-    """For each value of `itl_ms`, the tokens before it in its sequence, prompt included."""
+    """For each value of `itl_ms`, which token of its reply it is, from 1."""
     which = latency.timed_by_token(recording)
     unseen = recording.chunk_tokens[recording.first_chunk[which]]
     counts = recording.request_output_tokens[which] - unseen
-    positions = np.repeat(
-        recording.request_prompt_tokens[which] + unseen - (np.cumsum(counts) - counts), counts
-    )
+    positions = np.repeat(unseen + 1 - (np.cumsum(counts) - counts), counts)
     positions += np.arange(len(positions))
     return positions
 
@@ -94,7 +92,9 @@ def tail_charts(all_lines: list[Lines], curves: list[Curve], names: Sequence[str
                 "yaxis": plot.value_axis(f"{LATENCIES[name]} (ms)", plot.values_of(traces, "y")),
             }
             title = f"Distribution of {LATENCIES[name]}"
-            caption = "Each line ends at its slowest sample, so a short line has few samples."
+            caption = "Each line ends at its slowest sample, so a short line has few samples." + _shades(
+                traces
+            )
             charts.append(Chart(f"tail-{name}", title, caption, traces, layout))
     return charts
 
@@ -108,12 +108,16 @@ def position_charts(all_lines: list[Lines], curves: list[Curve]) -> list[Chart]:
         hover = f"{word} %{{y:,.4~r}} ms at position %{{x:,.0f}}"
         if traces := _traces(list(zip((each.point for each in all_lines), lines)), curves, hover):
             layout = {
-                "xaxis": plot.axis("position in the sequence (tokens, prompt included)"),
+                "xaxis": plot.axis("position in the output sequence (tokens)"),
                 "yaxis": plot.value_axis(f"{word} token latency (ms)", plot.values_of(traces, "y")),
             }
             title = f"{word.capitalize()} token latency against position"
-            charts.append(Chart(f"position-{word}", title, caption, traces, layout))
+            charts.append(Chart(f"position-{word}", title, caption + _shades(traces), traces, layout))
     return charts
+
+
+def _shades(traces: list[Json]) -> str:
+    return " Fainter lines have less load." * any(trace["opacity"] < 1 for trace in traces)
 
 
 def _traces(lines: list[tuple[Point, tuple[Floats, Floats]]], curves: list[Curve], hover: str) -> list[Json]:
@@ -129,10 +133,7 @@ def _traces(lines: list[tuple[Point, tuple[Floats, Floats]]], curves: list[Curve
         traces.append(
             {
                 "mode": "lines" if len(x) > 1 else "markers",
-                "name": name
-                if few
-                else plot.text(curves[index].name or "all points")
-                + " (darker: more load)" * (len(curves) == 1),
+                "name": name if few else plot.text(curves[index].name or "all points"),
                 "legendgroup": str(index),
                 "legendrank": index,
                 "showlegend": depth == 1,

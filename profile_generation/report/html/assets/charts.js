@@ -29,7 +29,9 @@
     xref: "paper",
     yref: "paper",
     x: 1,
-    y: 1,
+    y: 0,
+    yshift: -28,
+    yanchor: "top",
     showarrow: false,
     font: { color: "--warning", size: 11 },
   };
@@ -40,7 +42,15 @@
       font: { family: css("--font"), size: 11.5, color: "--muted" },
       margin: { l: 10, r: 24, t: 12, b: 10 },
       showlegend: true,
-      legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", maxheight: 64, tracegroupgap: 0, font: { color: "--text" } },
+      legend: {
+        orientation: "h",
+        x: 0,
+        y: 1.02,
+        yanchor: "bottom",
+        maxheight: 64,
+        traceorder: "normal",
+        font: { color: "--text" },
+      },
       hovermode: "closest",
       hoverlabel: { bgcolor: "--card", bordercolor: "--line", font: { color: "--text", family: css("--font") } },
       modebar: { bgcolor: "--card", color: "--line", activecolor: "--text" },
@@ -54,8 +64,7 @@
   async function draw(element, chart) {
     const fresh = !element.data;
     const traces = themed(chart.traces);
-    // Plotly gives each legend group a line of its own unless it is told not to.
-    const layout = themed({ ...chart.layout, legend: { traceorder: "normal" }, template, height: chart.height_px });
+    const layout = themed({ ...chart.layout, template, height: chart.height_px });
     element.style.height = `${chart.height_px}px`;
     await Plotly.react(element, traces, layout, {
       responsive: true,
