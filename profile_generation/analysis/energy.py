@@ -115,7 +115,7 @@ def _joules(point: Point, found: list[Window]) -> Figure:
     has_sensor = any(np.isfinite([w.samples.energy_j, w.samples.power_w]).any() for w in found)
     if shortest_s >= SOUND_WINDOW_S or not has_sensor:
         return joules
-    short = f"the measured window of {shortest_s:.2f} s is short for a counter that moves every {COUNTER_STEP_S} s"
+    short = f"the window of {shortest_s:.2f} s is short for a counter that moves every {COUNTER_STEP_S} s"
     if shortest_s < SHORTEST_WINDOW_S:
         joules = absent(short)
     elif joules.source == "measured":

@@ -35,9 +35,6 @@ def annotate(point: Point, evidence: Evidence) -> None:
     def estimated(key: str) -> Figure:
         return Figure(from_files.get(key) or None, _FROM_FILES)
 
-    def positive(figure: Figure) -> Figure:
-        return figure if figure.value != 0 else absent("the engine reports no KV cache")
-
     share = settings.get(
         "cache_max_entry_count", evidence.settings.engine_flags().get("cache_max_entry_count")
     )
@@ -45,8 +42,8 @@ def annotate(point: Point, evidence: Evidence) -> None:
     weights = first_known(reported("weights_bytes"), estimated("weights_bytes"))
     said_pool, said_capacity = reported("kv_pool_bytes"), reported("kv_capacity_tokens")
     per_token = first_known(
-        positive(reported("kv_bytes_per_token")),
-        derive("pool ÷ its tokens", operator.truediv, positive(said_pool), positive(said_capacity)),
+        _positive(reported("kv_bytes_per_token")),
+        derive("pool ÷ its tokens", operator.truediv, _positive(said_pool), _positive(said_capacity)),
         estimated("kv_bytes_per_token"),
     )
     pool = first_known(
@@ -58,7 +55,11 @@ def annotate(point: Point, evidence: Evidence) -> None:
         said_capacity, derive("pool ÷ KV bytes per token", operator.floordiv, pool, per_token)
     )
     block_tokens = int(reported("kv_block_tokens").value or 1)
-    said_used, said_fraction = reported("kv_used_bytes"), reported("kv_used_fraction")
+    # Requests always take some cache, so a peak of nothing means that the polls missed them all.
+    missed = "no reading of the cache fell within a request"
+    said_used, said_fraction = (
+        _positive(reported(key), missed) for key in ("kv_used_bytes", "kv_used_fraction")
+    )
     used = first_known(
         said_used, derive("the engine's share in use × pool", operator.mul, said_fraction, pool)
     )
@@ -74,7 +75,7 @@ def annotate(point: Point, evidence: Evidence) -> None:
         "kv_pool_bytes": pool,
         "kv_used_peak_bytes": used,
         "kv_used_peak_fraction": first_known(
-            said_fraction, derive("KV in use ÷ pool", operator.truediv, used, positive(pool))
+            said_fraction, derive("KV in use ÷ pool", operator.truediv, used, _positive(pool))
         ),
         "other_bytes": _other(point, engine, weights, pool),
         "kv_bytes_per_token": per_token,
@@ -92,6 +93,10 @@ def _reported(recordings: list[Recording], key: str) -> Figure:
     if len(values):
         return Figure(float(values.max()), "engine")
     return absent(_UNREPORTED if recordings else "the point has no recording")
+
+
+def _positive(figure: Figure, otherwise: str = "the engine reports no KV cache") -> Figure:
+    return absent(otherwise) if figure.value == 0 else figure
 
 
 def _pool_by_rule(memory: Memory, weights: Figure) -> Figure:

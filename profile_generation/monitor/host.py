@@ -8,13 +8,19 @@ import os
 import re
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from profile_generation.monitor.readings import HostReadings
 from profile_generation.monitor.tree import Tree
 
+#: The share of a core that counting one fork's own pages may take.
+RECOUNT_SHARE = 0.002
+#: The kernel's PF_FORKNOEXEC.
+_FORKED_WITHOUT_EXEC = 0x40
 _STATUS = re.compile(rb"VmHWM:\s*(\d+) kB\nVmRSS:\s*(\d+) kB\n(?:RssAnon:\s*(\d+) kB)?")
 _THROTTLED = re.compile(r"throttled_(usec|time) (\d+)")
 
@@ -53,52 +59,88 @@ class Members:
         self.ever |= self.living
 
 
+class _Resident(NamedTuple):
+    high_water_bytes: int
+    anonymous_bytes: int
+    #: Files and shared memory.
+    mapped_bytes: int
+
+
+@dataclass
+class _Watched:
+    high_water_bytes: int = 0
+    #: Until it calls exec, a fork shows its parent's pages as its own.
+    is_fork: bool = True
+    inherited_bytes: int | None = None
+    recount_at: float = 0
+
+    def own_bytes(self, pid: int, anonymous_bytes: int) -> int:
+        self.is_fork = self.is_fork and _is_fork(pid)
+        if not self.is_fork:
+            return anonymous_bytes
+        if self.inherited_bytes is None:  # most are about to call exec
+            self.inherited_bytes = anonymous_bytes
+        elif (started := time.monotonic()) >= self.recount_at:
+            with contextlib.suppress(psutil.Error):
+                self.inherited_bytes = max(0, anonymous_bytes - psutil.Process(pid).memory_full_info().uss)
+            self.recount_at = started + (time.monotonic() - started) / RECOUNT_SHARE
+        return max(0, anonymous_bytes - self.inherited_bytes)
+
+
 class HostSampler:
     def __init__(self, members: Members) -> None:
         self._members = members
         self._quota_file = quota_statistics(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-        self._high_water_bytes: dict[int, int] = {}
+        self._watched: dict[int, _Watched] = {}
         self.readings = HostReadings()
 
     def sample(self) -> int | None:
         """Add a sample, and return the present level."""
-        sizes = {pid: size for pid in self._members.living if (size := _resident_bytes(pid))}
-        level = peak = None
-        if sizes:
-            # Libraries and mapped weights are the same pages in every rank, so they count once. PSS
-            # would be exact, but reading it walks the engine's page tables under its memory lock.
-            level = sum(private for _, private, _ in sizes.values()) + max(s for _, _, s in sizes.values())
+        sizes = {pid: size for pid in self._members.living if (size := _resident(pid))}
+        self._watched = {pid: self._watched.get(pid) or _Watched() for pid in sizes}
+        # Libraries and mapped weights are the same pages in every rank, so they count once. PSS would
+        # be exact, but reading it walks the engine's page tables under its memory lock.
+        level = max((size.mapped_bytes for size in sizes.values()), default=0)
+        spike = 0
+        for pid, size in sizes.items():
+            watched = self._watched[pid]
+            level += watched.own_bytes(pid, size.anonymous_bytes)
             # A high-water mark that has moved shows a spike between two samples.
-            spikes = [
-                high for pid, (high, _, _) in sizes.items() if high > self._high_water_bytes.get(pid, 0)
-            ]
-            peak = max([level, *spikes])
-        self._high_water_bytes = {pid: high for pid, (high, _, _) in sizes.items()}
+            if size.high_water_bytes > watched.high_water_bytes and not watched.is_fork:
+                spike = max(spike, size.high_water_bytes)
+            watched.high_water_bytes = size.high_water_bytes
         self.readings.host_ns.append(time.monotonic_ns())
-        self.readings.host_bytes.append(math.nan if peak is None else peak)
+        self.readings.host_bytes.append(max(level, spike) or math.nan)
         self.readings.cpu_throttled_ms.append(throttled_ms(self._quota_file))
-        return level
+        return level or None
 
     def take(self) -> HostReadings:
         taken, self.readings = self.readings, HostReadings(loaded_bytes=self.readings.loaded_bytes)
         return taken
 
 
-def _resident_bytes(pid: int) -> tuple[int, int, int] | None:
-    """A process's high-water mark, its private memory, and its share of files and shared memory."""
+def _read(pid: int, name: str) -> bytes:
     try:
-        with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
-            found = _STATUS.search(file.read())
-        if found:
-            high, resident, private = (int(kib or found[2]) * 1024 for kib in found.groups())
-            return high, private, resident - private
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
     except OSError:
-        pass
+        return b""
+
+
+def _is_fork(pid: int) -> bool:
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    return bool(fields and int(fields[6]) & _FORKED_WITHOUT_EXEC)
+
+
+def _resident(pid: int) -> _Resident | None:
+    if found := _STATUS.search(_read(pid, "status")):
+        high, resident, anonymous = (int(kib or found[2]) * 1024 for kib in found.groups())
+        return _Resident(high, anonymous, resident - anonymous)
     try:  # not Linux, or a sandbox that leaves those lines out
         resident = psutil.Process(pid).memory_info().rss
     except psutil.Error:
         return None
-    return (0, resident, 0) if resident else None
+    return _Resident(0, resident, 0) if resident else None
 
 
 def quota_statistics(membership: Path, mount: Path) -> Path | None:

@@ -40,8 +40,11 @@ def main(descriptor: int, parent_pid: int) -> NoReturn:
             dismissed |= isinstance(message, Goodbye)
             requests.put(message)
     if not dismissed:
-        for tree in trees.values():
-            tree.kill()
+        # A child that was between fork and exec does not bear its tree's mark yet, so look twice.
+        for pause_s in (0, 0.2):
+            time.sleep(pause_s)
+            for tree in trees.values():
+                tree.kill()
     os._exit(0)  # without waiting for a thread that hangs in NVML
 
 

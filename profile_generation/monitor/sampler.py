@@ -186,6 +186,9 @@ class GpuSampler:
 
 def _is_running(pid: int) -> bool:
     try:
+        os.kill(pid, 0)  # sends nothing, and finds even a process that /proc hides from this user
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except (psutil.Error, OverflowError):
+    except PermissionError:
+        return True
+    except (psutil.Error, OSError, OverflowError, ValueError):
         return False

@@ -44,7 +44,7 @@ class Tenancy:
     def observe(
         self, levels: Sequence[int], listing: Listing | None, ours: Set[int], strangers: Set[int]
     ) -> None:
-        """`levels` were read around `listing`. `strangers` are this machine's processes outside the engine."""
+        """`levels` were read around `listing`. `strangers` are local processes outside the engine."""
         processes = listing or {}
         if self.external:
             arrivals = {pid: size for pid, size in processes.items() if pid not in self.earlier}

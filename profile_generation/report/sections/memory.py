@@ -121,8 +121,8 @@ def _peaks(run: Run, points: list[Point]) -> Table:
         node_gpus = len(machine.gpus)
         row.append(_cell(point, "gpu_peak_bytes", node_gpus / len(gpus)) if gpus and node_gpus else ABSENT)
     notes.append(
-        "GPU peaks are the device's use above its level before loading, unless marked by process, and include "
-        "any reserved KV pool. Per node is an extrapolation: per GPU × the node's GPUs."
+        "GPU peaks are the device's use above its level before loading, unless marked by process, and "
+        "include any reserved KV pool. Per node is an extrapolation: per GPU × the node's GPUs."
     )
     return Table("Memory", headers, rows, notes + source_notes(points, {"memory.gpu_peak_bytes": "GPU peak"}))
 

@@ -1,0 +1,85 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profile_generation.monitor.host import quota_statistics, throttled_ms
+from profile_generation.monitor.readings import GpuIdentity
+from profile_generation.monitor.visible import order_is_known, visible_gpus
+from tests.support.nvml import uuid
+
+GPUS = [GpuIdentity(index=i, uuid=uuid(i), name="A", pci_address=(0, i, 0)) for i in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("listed", "indices"),
+    [
+        (None, [0, 1, 2, 3]),
+        ("", []),
+        ("-1", []),
+        ("3, 1", [3, 1]),
+        ("0,2,-1,1", [0, 2]),
+        ("0,9,1", [0]),
+        ("1,1", []),
+        (f"{uuid(2)},{uuid(0)[:12]}", [2, 0]),
+        (f"1,{uuid(2)}", [1]),
+        (f"{uuid(2)},1", [2]),
+        ("GPU-fa4e", []),
+    ],
+)
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(listed, indices):
+    environment = {} if listed is None else {"CUDA_VISIBLE_DEVICES": listed}
+    assert visible_gpus(GPUS, environment) == list(map(uuid, indices))
+
+
+@given(st.permutations(range(4)), st.integers(0, 4), st.booleans(), st.text())
+def test_what_follows_an_invalid_entry_is_ignored(order, count, by_uuid, rest):
+    entries = [uuid(i) if by_uuid else str(i) for i in order[:count]]
+    listed = ",".join([*entries, "-1", rest])
+    assert visible_gpus(GPUS, {"CUDA_VISIBLE_DEVICES": listed}) == list(map(uuid, order[:count]))
+
+
+@given(st.text() | st.text("0123456789, GPU-fae²"))
+def test_any_text_gives_distinct_known_gpus(listed):
+    found = visible_gpus(GPUS, {"CUDA_VISIBLE_DEVICES": listed})
+    assert len(set(found)) == len(found) and set(found) <= {gpu.uuid for gpu in GPUS}
+
+
+def test_an_index_follows_pci_order_and_is_a_guess_on_mixed_cards():
+    mixed = [GpuIdentity(index=i, uuid=uuid(i), name=str(i), pci_address=(0, 9 - i, 0)) for i in range(2)]
+    first = {"CUDA_VISIBLE_DEVICES": "0"}
+    assert visible_gpus(mixed, first) == [uuid(1)]
+    assert not order_is_known(mixed, first)
+    assert order_is_known(mixed, {**first, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) and order_is_known(GPUS, first)
+
+
+def test_a_mig_instance_is_visible_only_by_name():
+    gpus = [*GPUS, GpuIdentity(index=0, uuid="MIG-1234")]
+    assert visible_gpus(gpus, {"CUDA_VISIBLE_DEVICES": "MIG-1234"}) == ["MIG-1234"]
+    assert "MIG-1234" not in visible_gpus(gpus, {})
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "quota", "none", "statistic"),
+    [
+        ("0::/pod/job", "pod", "cpu.max", "max 100000", "throttled_usec 2500"),
+        (
+            "5:memory:/x\n4:cpu,cpuacct:/pod/job",
+            "cpu,cpuacct/pod",
+            "cpu.cfs_quota_us",
+            "-1",
+            "throttled_time 2500000",
+        ),
+    ],
+)
+def test_throttling_is_read_from_the_cgroup_that_has_the_quota(
+    tmp_path, membership, folder, quota, none, statistic
+):
+    (tmp_path / "cgroup").write_text(membership)
+    (tmp_path / folder / "job").mkdir(parents=True)
+    (tmp_path / folder / "job" / quota).write_text(none)
+    assert math.isnan(throttled_ms(quota_statistics(tmp_path / "cgroup", tmp_path)))
+    (tmp_path / folder / quota).write_text("50000")
+    (tmp_path / folder / "cpu.stat").write_text(f"nr_throttled 7\n{statistic}\n")
+    assert throttled_ms(quota_statistics(tmp_path / "cgroup", tmp_path)) == 2.5
