@@ -39,8 +39,8 @@ def read_material(settings: Settings, rows_wanted: int) -> Material:
         material.corpus = make_corpus(ids, s.seed or 0)
         if len(ids) < longest:
             message = (
-                f"{s.text_source} has {len(ids):,} tokens, so a prompt of {longest:,} repeats its text, which "
-                "flatters draft acceptance. Use a longer text."
+                f"{s.text_source} has {len(ids):,} tokens, so a prompt of {longest:,} repeats its text, "
+                "which flatters draft acceptance. Use a longer text."
             )
             material.warnings.append(("source_repeated", message))
     return material

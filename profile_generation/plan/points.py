@@ -46,14 +46,14 @@ class Load:
 
 def plan_points(variants: list[Variant]) -> list[PointSpec]:
     """In grid order: variant, concurrency, rate, lengths."""
-    sizes = [math.prod(map(len, _axes(variant.settings))) for variant in variants]
+    axes = [_axes(variant.settings) for variant in variants]
+    sizes = [len(caps) * len(rates) * len(shapes) for caps, rates, shapes in axes]
     if sum(sizes) > MAX_POINTS:
         raise UsageError(f"the grid has {sum(sizes):,} points, and the limit is {MAX_POINTS:,}. Split it.")
     specs: list[PointSpec] = []
     materials: dict[tuple[object, ...], Material] = {}
-    for variant in variants:
+    for variant, (caps, rates, shapes) in zip(variants, axes):
         s = variant.settings
-        caps, rates, shapes = _axes(s)
         loads = [Load(cap, rate, lengths) for cap in caps for rate in rates for lengths in shapes]
         counts = [conversations_wanted(s, load) for load in loads]
         rows = sum(counts) * s.repeat * len(variants) if keeps_cache(s) else max(counts)

@@ -16,6 +16,8 @@ _FEWEST_REQUESTS = 20
 #: A queue's waits are correlated, so an open loop needs more requests, and time for a backlog to show.
 _FEWEST_ARRIVALS = 200
 _LATENCIES_A_PROBE = 10
+#: A short probe starts on an empty queue and so flatters a rate. The one that confirms it runs longer.
+_CONFIRMING_LONGER = 6
 _MOST_ARRIVALS = 100_000
 _USUAL_PROBES = 16
 #: The output length assumed where a data set decides it.
@@ -58,7 +60,8 @@ class Probes:
         if s.num_prompts is None and s.duration is None:
             waits_s = [limit.limit_ms / 1e3 for limit in map(parse_limit, s.slo) if limit.metric == "ttft"]
             arrivals = math.ceil(rate * _LATENCIES_A_PROBE * max([typical_e2e_s, *waits_s]))
-            count = max(requests_needed(s), _FEWEST_ARRIVALS, min(arrivals, _MOST_ARRIVALS))
+            longer = _CONFIRMING_LONGER if any(spec.rate == rate for spec in self._planned) else 1
+            count = max(requests_needed(s), min(max(arrivals, _FEWEST_ARRIVALS) * longer, _MOST_ARRIVALS))
         cap = s.max_concurrency if "max_concurrency" in s.given else None
         return self._add(Load(cap, rate, self._lengths, count))
 

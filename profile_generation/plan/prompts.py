@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from profile_generation.errors import UsageError
-from profile_generation.model.tokenizer import Tokenizer
+from profile_generation.model.tokenizer import load_tokenizer
 from profile_generation.plan.material import Corpus, Ids, Ints
 from profile_generation.worker.protocol import Ready
 
@@ -29,8 +29,9 @@ def usable_ids(ready: Ready) -> Ids:
 
 
 @lru_cache(maxsize=2)
-def word_ids(tokenizer: Tokenizer) -> Ids:
+def word_ids(tokenizer_name: str, trust_remote_code: bool) -> Ids:
     """Whole words: any run of them is a text that tokenizes back to the same ids."""
+    tokenizer = load_tokenizer(tokenizer_name, trust_remote_code)
     step = 1 + tokenizer.vocab_size // (2 * _MOST_WORDS)
     texts = {i: tokenizer.decode([i, i]) for i in range(0, tokenizer.vocab_size, step)}
     words = [i for i, text in texts.items() if len(text.split()) == 2 and text.replace(" ", "").isalnum()]

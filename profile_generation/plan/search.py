@@ -37,7 +37,7 @@ def highest_rate(passes: Callable[[float], bool], first: float, most: float) -> 
 
 
 def _search(passes: Callable[[N], bool], following: Callable[[N | None, N | None], N | None]) -> N | None:
-    """`following` names the next load from the highest pass and the lowest miss; the former, to confirm it."""
+    """`following` names the next load from the highest pass and lowest miss. Naming that pass confirms it."""
     passed: list[N] = []
     missed: N | None = None
     while (load := following(passed[-1] if passed else None, missed)) is not None:

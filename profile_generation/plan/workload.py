@@ -99,7 +99,7 @@ def _vocabulary(spec: PointSpec, ready: Ready) -> tuple[Ids, Tokenizer | None]:
         if s.tokenizer:
             raise
         return ids, None  # random data needs no file; `traffic.tokenized_in_request` records it
-    words = np.intersect1d(word_ids(tokenizer), ids)
+    words = np.intersect1d(word_ids(s.tokenizer or s.model, s.trust_remote_code), ids)
     if len(words) >= _FEWEST_WORDS:
         return words, tokenizer
     return ids, tokenizer if spec.material.corpus else None

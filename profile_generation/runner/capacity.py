@@ -8,6 +8,7 @@ from profile_generation.analysis.capacity import conclude, why_missed
 from profile_generation.plan.probes import Probes
 from profile_generation.plan.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate
 from profile_generation.plan.spec import PointSpec, Variant
+from profile_generation.report.console import note
 from profile_generation.runner.sweep import open_sweep
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.run import Point, Run
@@ -20,7 +21,10 @@ def bounding_specs(variant: Variant) -> list[PointSpec]:
 
 def search(variant: Variant) -> Run:
     probes = Probes(variant)
-    with open_sweep(variant.settings, [], largest=probes.bounds()) as sweep:
+    bounds = probes.bounds()
+    for _, message in bounds[0].warnings:
+        note(f"warning: {message}")
+    with open_sweep(variant.settings, [], largest=bounds) as sweep:
         saved = {point.id: point for point in sweep.run.points}
         # Where nothing ever worked, a resume is a retry after mending the cause.
         worked = any(point.status == "ok" for point in saved.values())

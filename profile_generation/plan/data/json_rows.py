@@ -36,6 +36,9 @@ def parse(data: bytes) -> Any:
 def looks_like_json(head: bytes) -> bool:
     if re.match(rb'\s*(\[\s*([\[{"\]]|$)|\{\s*["}\n])', head):
         return True
+    # JSON under a comment or a broken first line is to be reported, not read as lines of text.
+    if re.match(rb'[^\n]*\n\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head.lstrip()):
+        return True
     # Quoted lines are JSON strings only where CSV's quoting would not explain them.
     lines = [line.strip() for line in head.splitlines()[:20] if line.strip()]
     return len(lines) > 1 and all(re.fullmatch(rb'"([^"\\]|\\.)*"', line) for line in lines[:-1])

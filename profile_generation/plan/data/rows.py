@@ -32,8 +32,9 @@ class _Listed:
         self._rows, self._index = rows, 0
 
     def scan(self, decode: Decode = parse) -> Iterator[tuple[int, int, Any]]:
-        for self._index, row in enumerate(self._rows):
-            yield self._index, 1, row
+        for index, row in enumerate(self._rows):
+            self._index = index
+            yield index, 1, row
 
     def read(self, offset: int, length: int) -> Any:
         return self._rows[offset]

@@ -102,7 +102,7 @@ def _fault(s: Settings, prompt: int, output: int, fewest: int) -> str:
 def _nothing_usable(s: Settings, skipped: Counter[str]) -> UsageError:
     return UsageError(
         f"{s.dataset} has no usable row: {by_reason(skipped) or 'it is empty'}. A row needs 'conversations', "
-        f"'messages', 'instruction' or 'prompt', and {FEWEST_TOKENS} to {s.max_prompt_tokens:,} prompt tokens."
+        f"'messages', 'instruction' or 'prompt', of {FEWEST_TOKENS} to {s.max_prompt_tokens:,} tokens."
     )
 
 

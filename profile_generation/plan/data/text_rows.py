@@ -58,7 +58,8 @@ class TextRows:
                 "in .txt if each line is a prompt."
             )
         else:
-            for self._line, line in enumerate(self._lines(), 1):
+            for number, line in enumerate(self._lines(), 1):
+                self._line = number
                 if line.strip():
                     yield line.strip()
 
@@ -95,7 +96,8 @@ def _find_header(head: list[str], named_csv: bool) -> tuple[int, str] | None:
             continue
         names, *rows = tables[mark]
         # In a text, a line such as "Summarize, question, answer" must stay a prompt.
-        aligned = 2 * sum(len(row) == len(names) for row in rows) > len(rows)
-        if named_csv or (first if len(names) == 1 else aligned):
+        aligned = 2 * sum(1 < len(row) <= len(names) for row in rows) > len(rows)
+        bare = " " not in head[above].strip()
+        if named_csv or (first and bare) or (aligned and (bare or len(rows[0]) == len(names))):
             return above, mark
     return None

@@ -53,7 +53,8 @@ def _answer(capacity: Capacity, missed: Point | None) -> str:
     if capacity.outcome == "found":
         return load
     if capacity.outcome == "upper_bound":
-        return f"at least {load}: the upper bound still passes. Raise --max-{'rate' if by_rate else 'concurrency'}"
+        bound = "--max-rate" if by_rate else "--max-concurrency"
+        return f"at least {load}: the upper bound still passes. Raise {bound}"
     if capacity.outcome == "unfinished":
         return "unknown: the search did not finish. Go on with --resume"
     if missed and missed.rate is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,12 @@ from profile_generation.store.schema.run import Point, Run
 
 
 def _at(path: str) -> Callable[[Point], Any]:
-    return lambda point: functools.reduce(
-        lambda part, name: getattr(part, name, None), path.split("."), point
-    )
+    def value(part: Any) -> Any:
+        for name in path.split("."):
+            part = getattr(part, name, None)
+        return part
+
+    return value
 
 
 def _word(path: str, yes: str, no: str) -> Callable[[Point], str | None]:

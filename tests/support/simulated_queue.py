@@ -1,0 +1,90 @@
+"""A noisy queue in virtual time. It runs the product's own plans and is judged by its own analysis."""
+
+import heapq
+from array import array
+
+import numpy as np
+
+from profile_generation.analysis import latency, traffic
+from profile_generation.analysis.evidence import Evidence, Measured
+from profile_generation.plan.probes import Probes
+from profile_generation.plan.spec import Variant
+from profile_generation.plan.workload import phases
+from profile_generation.runner.capacity import find_capacity
+from profile_generation.settings.settings import make_settings
+from profile_generation.store.recording import from_result
+from profile_generation.store.schema.run import Point, Repeat
+from profile_generation.worker.protocol import Ready, Result
+from profile_generation.worker.recorder import RequestRecord
+
+
+def analysed(settings, *recordings, **identity):
+    """The point that these recordings make."""
+    metrics = latency.metrics(recordings)
+    point = Point(**{"id": "point", **identity}, metrics=metrics)
+    point.status = "partial" if metrics.requests_failed else "ok"
+    traffic.annotate(point, Evidence(settings, [Measured(Repeat(index=0), r, None) for r in recordings]))
+    return point
+
+
+class Queue:
+    """`slots` requests run at once, first come first served. `noise` is the spread of each one's speed,
+    and `drift` that of a whole measurement's, both as the sigma of a log-normal factor."""
+
+    def __init__(self, slots, *, prefill_s=0.05, step_s=0.04, noise=0.0, drift=0.0, seed=0):
+        self.slots, self.prefill_s, self.step_s, self.noise, self.drift = (
+            slots,
+            prefill_s,
+            step_s,
+            noise,
+            drift,
+        )
+        self.random = np.random.default_rng(seed)
+        self.specs = []
+
+    def run(self, plan):
+        count, tokens = len(plan.conversations), plan.conversations[0].turns[0].max_new_tokens
+        factors = self.random.lognormal(0, self.noise, count) * self.random.lognormal(0, self.drift)
+        offsets_ns = (np.outer(factors, self.prefill_s + self.step_s * np.arange(tokens)) * 1e9).astype(
+            np.int64
+        )
+        free = [0] * self.slots
+        sessions = [(round(plan.stagger_s * 1e9 * slot / plan.slots), slot) for slot in range(plan.slots)]
+        unstarted, sessions = sessions, []
+        records = []
+        for number, conversation in enumerate(plan.conversations):
+            if plan.open_loop:
+                start_ns, session = round(conversation.start_s * 1e9), 0
+            elif unstarted and (
+                not sessions or unstarted[0] < sessions[0] or count - number <= len(unstarted)
+            ):
+                start_ns, session = unstarted.pop(0)
+            else:
+                start_ns, session = heapq.heappop(sessions)
+            times_ns = array("q", (max(start_ns, free[0]) + offsets_ns[number]).tobytes())
+            heapq.heapreplace(free, times_ns[-1])
+            heapq.heappush(sessions, (times_ns[-1], session))
+            records.append(
+                RequestRecord(
+                    number, 0, 1, tokens, session, start_ns, start_ns, times_ns[-1], times_ns=times_ns
+                )
+            )
+        return from_result(Result(0, records, {}))
+
+    def measure(self, spec):
+        self.specs.append(spec)
+        planned = phases(spec, 0, Ready("queue"), 0)
+        if planned.stagger_from_warmup:
+            planned.measured.stagger_s = latency.metrics([self.run(planned.warmup[-1])]).e2e_ms.p50 / 1e3
+        recording = self.run(planned.measured)
+        return analysed(spec.settings, recording, id=spec.id, concurrency=spec.concurrency, rate=spec.rate)
+
+
+def probes_for(**flags):
+    shape = {"model": "queue", "backend": "simulated", "prompt_tokens": 1, "completion_tokens": 8}
+    settings = make_settings("capacity", shape | flags)
+    return settings, Probes(Variant(settings))
+
+
+def search(measure, **flags):
+    return find_capacity(*probes_for(**flags), measure)

@@ -1,0 +1,83 @@
+"""Engines that show what a load did to them."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+
+
+def _shared(one, other):
+    return next((at for at, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
+
+
+class Witness:
+    """Writes a line to the file `log` for each request, once that has ended."""
+
+    vocab_size = 512
+
+    def __init__(self, model, options):
+        self.options = options
+        self.active = self.decodes = 0
+        self.cache = []
+
+    def encode(self, text):
+        time.sleep(0.02)
+        return [2 + ord(letter) % 500 for letter in text]
+
+    def decode(self, ids):
+        self.decodes += 1
+        return ""
+
+    async def stream_infer(self, request):
+        prompt, reply = list(request.prompt_ids), []
+        request.report(cached_tokens=max((_shared(prompt, old) for old in self.cache), default=0))
+        self.cache.append(prompt)
+        try:
+            if len(prompt) == self.options.get("fail_length") and self.options.pop("fail_length"):
+                raise RuntimeError("boom")
+            for index in range(request.max_new_tokens):
+                await asyncio.sleep(0)
+                reply.append(2 + (request.id + index) % 500)
+                yield reply[-1:]
+        finally:
+            self.cache.append(prompt + reply)
+            seen = {
+                "prompt": prompt,
+                "reply": reply,
+                "asked": request.max_new_tokens,
+                "decodes": self.decodes,
+            }
+            with open(self.options["log"], "a") as file:
+                print(json.dumps(seen), file=file)
+
+
+class Gated:
+    """The request for 9 tokens ends only after ten others have."""
+
+    def __init__(self, model, options):
+        self.done = 0
+
+    async def stream_infer(self, request):
+        while request.max_new_tokens == 9 and self.done < 10:
+            await asyncio.sleep(0.001)
+        yield request.max_new_tokens
+        self.done += 1
+
+
+class Limited:
+    """Out of memory in every session past `limit`. With `stop_file`, interrupts the run once, at session 9."""
+
+    def __init__(self, model, options):
+        self.limit, self.stop_file = options["limit"], options.get("stop_file")
+
+    async def stream_infer(self, request):
+        if request.session == 9 and self.stop_file and os.path.exists(self.stop_file):
+            os.remove(self.stop_file)
+            os.kill(os.getppid(), signal.SIGINT)
+            await asyncio.sleep(60)
+        if request.session >= self.limit:
+            raise MemoryError
+        for _ in range(request.max_new_tokens):
+            await asyncio.sleep(0.001)
+            yield 1

@@ -1,0 +1,182 @@
+import json
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profile_generation.errors import UsageError
+from profile_generation.model.tokenizer import load_tokenizer
+from profile_generation.plan.prompts import Prompts
+from profile_generation.plan.workload import phases
+from profile_generation.worker.protocol import Ready
+from tests.support.tiny_model import tiny_model
+from tests.support.traffic import PAIRS, READY, phases_for, sharegpt, specs_for
+
+ONE = {"concurrency": 4, "prompt_tokens": 20, "completion_tokens": 5}
+RANDOM = {"dataset_name": "random", "random_input_len": 40, "random_output_len": 3, "num_prompts": 300}
+
+
+def prompts_of(planned):
+    return [list(turn.prompt_ids) for plan in (*planned.warmup, planned.measured) for turn in plan.turns]
+
+
+def test_a_grid_point_is_sessions_of_rounds_after_a_warmup_of_its_shape():
+    specs = specs_for(concurrency=[1, 16], prompt_tokens=[1, 128], completion_tokens=[7, 9], warmup_round=2)
+    assert [spec.id for spec in specs] == [
+        "000-c1-p1-o7",
+        "001-c1-p128-o9",
+        "002-c16-p1-o7",
+        "003-c16-p128-o9",
+    ]
+    planned = phases(pickle.loads(pickle.dumps(specs[3])), 0, READY, 0)
+    for plan, rounds in ((planned.warmup[0], 2), (planned.measured, 3)):
+        assert [len(each.turns) for each in plan.conversations] == [rounds] * 16
+        assert {(len(t.prompt_ids), t.max_new_tokens, t.continues) for t in plan.turns} == {(128, 9, False)}
+    assert b"numpy" not in pickle.dumps(planned)
+
+
+def test_no_two_prompts_of_a_run_share_even_a_first_token():
+    specs = specs_for(concurrency=[1, 8], prompt_tokens=[1, 64], completion_tokens=[1, 1], repeat=2)
+    runs = [phases(spec, repeat, READY, resumes) for spec in specs for repeat in (0, 1) for resumes in (0, 1)]
+    prompts = [prompt for planned in runs for prompt in prompts_of(planned)]
+    assert len({prompt[0] for prompt in prompts}) == len(prompts) == 18 * 4 * 4
+    assert all(3 <= token < 32_000 for prompt in prompts for token in prompt)
+
+
+def test_the_seed_alone_decides_the_prompts():
+    first, again, other = (prompts_of(phases_for(**ONE, seed=seed)) for seed in (5, 5, 6))
+    assert first == again
+    assert not {tuple(p[:4]) for p in first} & {tuple(p[:4]) for p in other}
+
+
+@given(st.integers(2, 12), st.integers(1, 3), st.integers(0, 2**40))
+def test_a_small_vocabulary_is_used_up_before_a_beginning_repeats(size, length, first):
+    prompts = Prompts(np.arange(size, dtype=np.int32), None, 0, first).take([length + 2] * size**length)
+    assert len({tuple(prompt[:length]) for prompt in prompts}) == size**length
+
+
+def test_an_engine_without_a_vocabulary_gets_small_ids():
+    assert max(map(max, prompts_of(phases_for(ready=Ready("engine"), **ONE)))) < 1000
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"concurrency": range(1, 3000)}, "limit is 10,000"),
+        (ONE | {"prompt_tokens": 16 << 20}, "limit is 16,777,216"),
+        (ONE | {"concurrency": 65_536, "prompt_tokens": 10**7}, "GiB of host memory"),
+        (ONE | {"rate": 10**6, "duration": 10**6}, "limit of 10,000,000"),
+    ],
+)
+def test_a_plan_past_a_limit_is_refused_before_it_is_built(flags, words):
+    with pytest.raises(UsageError, match=words):
+        specs_for(**flags)
+
+
+def test_shared_prefixes_are_exact_and_primed_first():
+    planned = phases_for(**ONE | {"prompt_tokens": 1000}, shared_prefix=750, num_prefixes=3)
+    prompts = [tuple(turn.prompt_ids) for turn in planned.measured.turns]
+    assert {len(prompt) for prompt in prompts} == {1000}
+    assert {prompt[:750] for prompt in prompts} == {
+        tuple(t.prompt_ids[:750]) for t in planned.warmup[0].turns
+    }
+    assert len({prompt[0] for prompt in prompts}) == len({prompt[:750] for prompt in prompts}) == 3
+    assert len({prompt[750] for prompt in prompts_of(planned)}) == 3 + 4 + 12
+
+
+@pytest.mark.parametrize(
+    ("flags", "spread"),
+    [({"arrival": "constant"}, 0), ({}, 1), ({"arrival": "gamma", "burstiness": 0.25}, 2)],
+)
+def test_arrivals_have_the_exact_rate_and_their_kind_of_spread(flags, spread):
+    plan = phases_for(prompt_tokens=1, completion_tokens=1, rate=200, duration=50, **flags).measured
+    gaps = np.diff([each.start_s for each in plan.conversations])
+    assert len(gaps) + 1 == plan.concurrency == 10_000
+    assert gaps.min() >= 0 and gaps.mean() == pytest.approx(1 / 200)
+    assert gaps.std() / gaps.mean() == pytest.approx(spread, abs=0.1)
+
+
+def test_an_open_loop_is_capped_only_if_asked_and_ends_at_the_earlier_limit():
+    plan = phases_for(**ONE, rate=10, duration=100, num_prompts=30).measured
+    assert (plan.concurrency, len(plan.conversations), plan.duration_s) == (4, 30, None)
+
+
+def test_stagger_alone_gets_a_warmup_to_time():
+    planned = phases_for("throughput", **RANDOM, stagger="auto", concurrency=4)
+    assert planned.stagger_from_warmup and len(planned.warmup[-1].turns) == 4
+    planned = phases_for("throughput", **RANDOM, stagger=2)
+    assert (planned.stagger_from_warmup, planned.warmup, planned.measured.stagger_s) == (False, [], 2)
+
+
+def test_random_lengths_span_their_range_and_never_reach_zero():
+    turns = phases_for("throughput", **RANDOM).measured.turns
+    assert {turn.max_new_tokens for turn in turns} == {1, 2, 3}
+    turns = phases_for("throughput", **RANDOM, random_range_ratio=0.9).measured.turns
+    assert {len(turn.prompt_ids) for turn in turns} == {36, 37, 38, 39, 40}
+
+
+def test_random_prompts_are_texts_that_tokenize_back_to_themselves():
+    ready = Ready("engine", vocab_size=512, tokenizes=True)
+    turns = phases_for("throughput", ready, **RANDOM, tokenizer=tiny_model()).measured.turns
+    tokenizer = load_tokenizer(str(tiny_model()))
+    assert [tokenizer.encode(turn.text) for turn in turns] == [list(turn.prompt_ids) for turn in turns]
+
+
+def test_cancel_points_lie_inside_the_output():
+    turns = phases_for("throughput", **RANDOM | {"random_output_len": 50}, cancel_rate=0.3).measured.turns
+    cancelled = [turn for turn in turns if turn.cancel_after_tokens]
+    assert 60 < len(cancelled) < 120
+    assert all(1 <= turn.cancel_after_tokens < turn.max_new_tokens for turn in cancelled)
+
+
+def test_prompts_are_cut_from_the_source_text_and_begin_differently(tmp_path):
+    text = " ".join(f"sentence {n} of the text" for n in range(200))
+    (tmp_path / "book.txt").write_text(text)
+    prompts = prompts_of(phases_for(**ONE, prompt_source=tmp_path / "book.txt"))
+    decode = load_tokenizer(str(tiny_model())).decode
+    assert all(len(prompt) == 20 and decode(prompt) in f"{text}\n{text}" for prompt in prompts)
+    assert len({prompt[0] for prompt in prompts}) == 16
+
+
+def test_a_source_of_one_repeated_word_still_gives_distinct_prompts(tmp_path):
+    (tmp_path / "word.txt").write_text("the the the")
+    (spec,) = specs_for(**ONE | {"concurrency": 50}, prompt_source=tmp_path / "word.txt")
+    assert len({tuple(prompt[:8]) for prompt in prompts_of(phases(spec, 0, READY, 0))}) == 200
+    assert [code for code, _ in spec.warnings] == ["source_repeated"]
+
+
+def test_synthetic_prompts_are_warned_of_where_they_distort(tmp_path):
+    config = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    real = ONE | {"backend": "pytorch", "model": tiny_model()}
+    assert specs_for(**real)[0].warnings == ()
+    assert "expert routing" in dict(specs_for(**real | {"model": tmp_path})[0].warnings)["synthetic_prompts"]
+    assert "draft" in dict(specs_for(**real, speculative_algorithm="eagle")[0].warnings)["synthetic_prompts"]
+    assert specs_for(**real | {"model": tmp_path}, prompt_source=sharegpt(tmp_path))[0].warnings == ()
+
+
+def test_points_share_rows_only_while_each_has_a_fresh_engine(tmp_path):
+    def texts(**flags):
+        specs = specs_for("throughput", dataset=sharegpt(tmp_path), concurrency=[1, 2], **flags)
+        return specs, [{turn.text for turn in phases(spec, 0, READY, 0).measured.turns} for spec in specs]
+
+    _, (first, second) = texts(num_prompts=5)
+    assert first == second
+    _, (first, second) = texts(num_prompts=5, reuse_engine=True)
+    assert len(first | second) == 10
+    specs, _ = texts(num_prompts=7, reuse_engine=True)
+    assert [list(dict(spec.warnings)) for spec in specs] == [[], ["prompts_reused"]]
+
+
+def test_a_data_set_is_warmed_up_with_other_prompts_and_can_take_a_prefix(tmp_path):
+    planned = phases_for("throughput", dataset=sharegpt(tmp_path), warmup_round=1, shared_prefix=6)
+    prompts = prompts_of(planned)
+    assert len({tuple(p[:6]) for p in prompts}) == 1 and len(set(map(tuple, prompts))) == 1 + 2 * len(PAIRS)
+
+
+def test_a_tokenizer_of_another_model_is_named(tmp_path):
+    with pytest.raises(UsageError, match="--tokenizer"):
+        phases_for("throughput", replace(READY, vocab_size=100), dataset=sharegpt(tmp_path))

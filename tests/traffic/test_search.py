@@ -1,0 +1,91 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profile_generation.plan.search import RATE_RESOLUTION, highest_concurrency, highest_rate
+from profile_generation.report.sections.capacity import capacity_tables
+from profile_generation.store.schema.run import Run
+from tests.support.simulated_queue import Queue, search
+
+SLO = "ttft.p99<=60ms"
+
+
+@pytest.mark.parametrize("most", [64, 256, 65_536])
+def test_a_sharp_limit_under_64_is_found_and_confirmed_in_14_probes(most):
+    for limit in range(1, 64):
+        probes = []
+        assert (
+            highest_concurrency(lambda c, seen=probes, top=limit: seen.append(c) or c <= top, most) == limit
+        )
+        assert len(probes) <= 14 and probes[-1] == limit and probes.count(limit) == 2
+
+
+@given(st.integers(1, 300), st.randoms())
+def test_whatever_the_noise_an_answer_passed_twice_and_lies_below_every_miss(most, noise):
+    log = []
+    answer = highest_concurrency(lambda c: log.append((c, noise.random() < 0.7)) or log[-1][1], most)
+    assert all(1 <= load <= most for load, _ in log)
+    if answer is None:
+        assert log[-1] == (1, False)
+    else:
+        assert log.count((answer, True)) == 2
+        assert min((load for load, passed in log if not passed), default=most + 1) == answer + 1
+
+
+@given(st.floats(0.5, 900), st.floats(0.1, 10))
+def test_a_rate_is_found_to_its_resolution(limit, first):
+    assert limit / RATE_RESOLUTION <= highest_rate(lambda rate: rate <= limit, first, 1000) <= limit
+
+
+def answer_of(queue, **flags):
+    points = []
+    capacity = search(lambda spec: points.append(queue.measure(spec)) or points[-1], **flags)
+    (table,) = capacity_tables(Run(points=points, capacity=capacity))
+    return capacity, {point.id: point for point in points}, dict(table.rows), table.notes
+
+
+def test_the_answer_is_where_the_objective_holds_and_carries_its_own_figures():
+    queue = Queue(24)
+    capacity, points, rows, _ = answer_of(queue, slo=["itl.p95<=50ms", SLO], gpu_hour_price=3.6, tp=2)
+    best = points[capacity.point]
+    assert (capacity.concurrency, capacity.outcome, capacity.binding) == (24, "found", SLO)
+    assert (best.concurrency, points[capacity.missed_point].concurrency) == (24, 25)
+    assert capacity.cost_per_million_output_tokens == pytest.approx(2000 / best.metrics.output_tok_per_s)
+    assert rows["answer"] == "concurrency 24" and rows["limited by"].startswith(SLO)
+    assert min(spec.conversations for spec in queue.specs) == 200
+    assert (
+        len({spec.id for spec in queue.specs}) == len({spec.share.first_serial for spec in queue.specs}) == 8
+    )
+
+
+@pytest.mark.parametrize("load", ["concurrency", "rate"])
+def test_no_load_passing_and_every_load_passing_are_different_answers(load):
+    capacity, _, rows, _ = answer_of(Queue(24), slo="ttft.p50<=1ms", search=load)
+    assert (capacity.outcome, getattr(capacity, load), rows["answer"]) == (
+        "none",
+        None,
+        "none: even one session fails",
+    )
+    capacity, _, rows, _ = answer_of(Queue(99), slo=SLO, search=load, **{f"max_{load}": 20})
+    assert (capacity.outcome, getattr(capacity, load), capacity.binding) == ("upper_bound", 20, None)
+    assert f"Raise --max-{load}" in rows["answer"]
+
+
+def test_too_few_requests_for_the_percentile_are_said_with_the_answer():
+    capacity, _, _, notes = answer_of(Queue(4), slo=SLO, num_prompts=30)
+    assert capacity.concurrency == 4 and "rests on 30 samples" in notes[0]
+
+
+def test_a_rate_whose_queue_only_grows_is_a_miss_under_any_limit():
+    capacity, *_ = answer_of(Queue(4), slo="e2e.p50<=1000s", search="rate", arrival="constant")
+    assert capacity.rate == pytest.approx(4 / 0.33, rel=0.05)
+    assert (capacity.concurrency, capacity.binding) == (None, "queue_growing")
+
+
+def test_noise_moves_the_answer_by_less_than_a_tenth():
+    # benchmarks/capacity_search.py finds 42 in long runs, and tries 100 seeds.
+    for seed in range(5):
+        queue = Queue(24, noise=0.25, drift=0.02, seed=seed)
+        assert search(queue.measure, slo="ttft.p99<=400ms", seed=seed).concurrency == pytest.approx(
+            42, rel=0.1
+        )
