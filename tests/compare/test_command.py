@@ -213,7 +213,7 @@ def test_one_process_offers_its_rounds_and_never_its_tokens(compare, tmp_path):
         UPSTREAM,
         ("\n" + UPSTREAM.upper().replace(",", ", ").replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
         UPSTREAM.replace(",", "\t").encode("utf-16"),
-        UPSTREAM.replace(",", ";").replace(".", ","),
+        "sep=;\nA100, last spring\n" + UPSTREAM.replace(",", ";").replace(".", ",").replace("(", "（"),
         UPSTREAM.replace("throughput(total tok/s),", "").replace("160.00,", ""),  # before lmdeploy 0.5.2
     ],
 )
@@ -230,6 +230,12 @@ def test_one_csv_row_cannot_pass_a_gate_and_joined_files_are_repeats(compare):
     joined = "".join(UPSTREAM.replace("80.00", rate) for rate in ("120", "121", "119"))
     found = compare(joined, run_of(point()), "--fail-if-worse", "throughput:5%")
     assert (found.status, found.changes["output_tok_per_s"]["a"]["samples"]) == (3, 3)
+
+
+def test_our_own_csv_gives_its_real_token_counts(compare):
+    header, row = UPSTREAM.splitlines()
+    own = f"{header},status,requests_ok,mean_input_tokens,mean_output_tokens\n{row},ok,10,128,40.5\n"
+    assert compare(own, run_of(point())).json["unfair"][0]["a"] == "128 in, 40.5 out"
 
 
 def test_upstreams_throughput_csv(compare):

@@ -6,6 +6,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from profile_generation.store.schema.memory import Memory
 from profile_generation.store.schema.run import Point, Repeat, Run
 
 _MAX_BYTES = 64 << 20
-_SWEEP = {"batch", "prompt_tokens", "completion_tokens"}
+_SWEEP = {"batch", "prompt_tokens", "completion_tokens", "throughput(out tok/s)"}
 _THROUGHPUT = {"bs", "completed", "output_throughput"}
 _THROUGHPUT_SETTINGS = (
     "backend",
@@ -61,9 +62,10 @@ def _rows(path: Path) -> Iterator[_Row]:
         raise UsageError(f"{path}: {error.strerror}. Name a run folder or a CSV.") from None
     if len(data) > _MAX_BYTES:
         raise UsageError(f"{path} is past the limit of 64 MiB for a CSV. Name a run folder or a CSV.")
-    text = decode_text(data)
-    first_line = re.split(r"[\r\n]", text.strip(), maxsplit=1)[0]
-    delimiter = max(",;\t", key=first_line.count)  # as a spreadsheet may have saved it
+    text = unicodedata.normalize("NFKC", decode_text(data))
+    # As a spreadsheet may have saved it: with another delimiter, and titles above the header.
+    found = re.search(r'(?:prompt_tokens|dataset_name)"? *([,;\t])', text, re.IGNORECASE)
+    delimiter = found[1] if found else ","
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     header: list[str] = []
     try:
@@ -71,19 +73,19 @@ def _rows(path: Path) -> Iterator[_Row]:
             names, where = [cell.lower() for cell in cells], f"{path}, line {reader.line_num}"
             if _SWEEP.issubset(names) or _THROUGHPUT.issubset(names):
                 header = names  # files joined end to end repeat it
-            elif not any(cells):
+            elif not (header and any(cells)):
                 continue
-            elif not header:
-                raise UsageError(
-                    f"{path} is neither a run nor a CSV of lmdeploy's benchmark scripts: its first line lacks "
-                    "the columns batch, prompt_tokens and completion_tokens. Name a run folder or such a CSV."
-                )
             elif len(cells) < len(header) or any(cells[len(header) :]):
                 raise UsageError(f"{where}: {len(cells)} cells for {len(header)} columns. Mend that row.")
             else:
                 yield _Row(dict(zip(header, cells)), where, decimal_comma=delimiter != ",")
     except csv.Error as error:
         raise UsageError(f"{path}, line {reader.line_num}: {error}. Name a run folder or a CSV.") from None
+    if not header:
+        raise UsageError(
+            f"{path} is neither a run nor a CSV of lmdeploy's benchmark scripts: no line names the columns "
+            f"{', '.join(sorted(_SWEEP))}. Name a run folder or such a CSV."
+        )
 
 
 def _sweep_point(row: _Row) -> Point:
@@ -103,6 +105,14 @@ def _sweep_point(row: _Row) -> Point:
         output_tok_per_s=row.number("throughput(out tok/s)"),
         total_tok_per_s=row.number("throughput(total tok/s)"),
     )
+    if ok := row.count("requests_ok"):  # our own results.csv goes on with the real counts
+        real_in, real_out = (row.number(f"mean_{kind}_tokens", ok) for kind in ("input", "output"))
+        if real_in and real_out:
+            metrics.requests_ok, metrics.input_tokens, metrics.output_tokens = (
+                ok,
+                round(real_in),
+                round(real_out),
+            )
     per_gpu = row.number("mem(gb)", 2**30)
     return Point(
         id="",
