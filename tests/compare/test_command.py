@@ -1,13 +1,16 @@
 """`compare` as a user runs it, on runs with chosen figures."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from profile_generation.analysis.point import summarize
 from profile_generation.cli.main import main
-from profile_generation.store.folder import repeat_folder
+from profile_generation.store.folder import repeat_folder, save_run
 from profile_generation.store.recording import save_recording
+from profile_generation.store.samples import save_samples
 from profile_generation.store.schema.engine import EngineFacts, EngineInfo
 from profile_generation.store.schema.latency import Distribution
 from profile_generation.store.schema.memory import GpuMemory
@@ -15,6 +18,7 @@ from profile_generation.store.schema.run import Notice
 from tests.support.command import cli
 from tests.support.compared import compared, point, run_of, saved, scaled
 from tests.support.recordings import recording, request
+from tests.support.samples import samples, track
 
 HEADER = (
     "batch,prompt_tokens,completion_tokens,throughput(total tok/s),throughput(out tok/s),mem(GB),"
@@ -86,6 +90,25 @@ def test_memory_is_gated_even_when_it_never_varies(compare):
     a, b = (run_of(point(peak_bytes=[size << 30] * 3)) for size in (10, 11))
     assert compare(a, b, "--fail-if-worse", "memory.gpu_peak_bytes:5%").status == 3
     assert compare(a, b, "--fail-if-worse", "mem:10%").status == 0
+
+
+def test_energy_is_gated_on_each_repeats_own_counter(compare, tmp_path):
+    def measured(name, powers_w):
+        run = run_of(point(rate=[100] * 3), model="m")
+        saved(tmp_path / name, run)
+        for index, watts in enumerate(powers_w):
+            folder = repeat_folder(run, run.points[0], index)
+            folder.mkdir(parents=True)
+            save_recording(folder, recording(request(2000, list(range(2040, 6001, 40)))))
+            save_samples(folder, samples(track(energy_j=lambda ms, watts=watts: 1 + watts * ms / 1000)))
+        summarize(run, run.points[0])
+        save_run(run)
+        return run.path
+
+    a, b = (Path(measured(name, watts)) for name, watts in (("a", [299, 300, 301]), ("b", [359, 360, 361])))
+    found = compare(a, b, "--fail-if-worse", "joules_per_output_token:10%")
+    change = found.changes["energy.joules_per_output_token"]
+    assert (found.status, change["a"]["value"], change["ratio"]) == pytest.approx((3, 12, 1.2))
 
 
 def test_a_gate_corrects_over_all_points(compare):
