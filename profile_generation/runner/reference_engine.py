@@ -11,7 +11,7 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from profile_generation.runner.reference_server import raise_descriptor_limit
+from profile_generation.worker.descriptors import raise_file_limit
 from profile_generation.worker.failures import RequestError
 from profile_generation.worker.request import Request
 
@@ -24,7 +24,7 @@ class _Engine:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self._address = ("127.0.0.1", int(model))
         self._sockets: list[socket.socket] = []
-        raise_descriptor_limit()
+        raise_file_limit()
 
     def info(self) -> dict[str, Any]:
         return {"name": "reference", "gpu_uuids": [], "simulated": True}

@@ -18,7 +18,6 @@ import gc
 import heapq
 import itertools
 import os
-import resource
 import selectors
 import socket
 import struct
@@ -31,7 +30,7 @@ import msgspec
 
 from profile_generation.runner import reference_replies as replies
 from profile_generation.runner.reference_replies import Schedule
-from profile_generation.settings.grid import MAX_SESSIONS
+from profile_generation.worker.descriptors import raise_file_limit
 
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
@@ -186,14 +185,6 @@ def _arrival_ns(stamp: bytes) -> int:
             return int(min(seconds * 10**9 + nanos - wall, 0) + (before + after) // 2)
 
 
-def raise_descriptor_limit() -> None:
-    """A stream takes one at each end."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * MAX_SESSIONS if hard == resource.RLIM_INFINITY else hard
-    with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit of its own
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
 def _exit_when_stdin_closes() -> None:
     sys.stdin.buffer.read()
     os._exit(0)
@@ -215,7 +206,7 @@ def main() -> None:
         least = 1 if isinstance(value, int) else 0
         if not least <= value <= 1e6:
             parser.error(f"--{name.replace('_', '-')}: expected a number from {least} to 1000000")
-    raise_descriptor_limit()
+    raise_file_limit()
     try:
         server = Server(Schedule(**arguments), port)
     except (OSError, OverflowError) as error:
