@@ -6,6 +6,7 @@ for the driver's lock, are not in these figures.
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import signal
@@ -24,7 +25,7 @@ from profile_generation.monitor.tree import Tree
 from tests.support.nvml import Driver, uuid
 
 CPU_WINDOW_S = 10
-BLOCK_S, BLOCK_PAIRS = 0.2, 50
+BLOCK_S, BLOCK_PAIRS = 0.05, 200
 STEPS = {"computing": lambda: sum(range(100_000)), "waiting": lambda: time.sleep(0.002)}
 
 
@@ -77,7 +78,7 @@ def latency_ratios(kind, monitor_pid):
         while stamps[-1] - stamps[0] < BLOCK_S * 1e9:
             STEPS[kind]()
             stamps.append(time.monotonic_ns())
-        return statistics.median(b - a for a, b in zip(stamps, stamps[1:]))
+        return statistics.median(b - a for a, b in itertools.pairwise(stamps))
 
     sys.stdin.readline()
     try:

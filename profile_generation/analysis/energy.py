@@ -113,16 +113,21 @@ def _joules(point: Point, found: list[Window]) -> Figure:
     joules = total([_counted(window, column) for window in found for column in _columns(window)])
     shortest_s = min(window.duration_s for window in found)
     has_sensor = any(np.isfinite([w.samples.energy_j, w.samples.power_w]).any() for w in found)
-    if shortest_s >= SOUND_WINDOW_S or not has_sensor:
+    short = f"for sensors that move every {COUNTER_STEP_S} s"
+    if shortest_s < SHORTEST_WINDOW_S and has_sensor:
+        joules, effect = absent(f"the window is too short {short}"), "is left empty"
+    elif shortest_s < SOUND_WINDOW_S and joules.value is not None:
+        source = f"estimated: the window is short {short}" if joules.source == "measured" else joules.source
+        joules, effect = Figure(joules.value, source), f"may be {COUNTER_STEP_S / shortest_s:.0%} off"
+    else:
         return joules
-    short = f"the window of {shortest_s:.2f} s is short for a counter that moves every {COUNTER_STEP_S} s"
-    if shortest_s < SHORTEST_WINDOW_S:
-        joules = absent(short)
-    elif joules.source == "measured":
-        joules = Figure(joules.value, f"estimated: {short}")
-    effect = "is left empty" if joules.value is None else f"may be {COUNTER_STEP_S / shortest_s:.0%} off"
-    remedy = "Measure for several seconds, with more requests or longer completions."
-    point.warnings.append(Notice("energy_window_short", f"Energy per token {effect}: {short}. {remedy}"))
+    point.warnings.append(
+        Notice(
+            "energy_window_short",
+            f"Energy per token {effect}: a window of {shortest_s:.2f} s is short {short}. "
+            "Measure for several seconds, with more requests or longer completions.",
+        )
+    )
     return joules
 
 

@@ -26,37 +26,36 @@ _THROTTLED = re.compile(r"throttled_(usec|time) (\d+)")
 
 
 class Members:
-    """A tree's pids. Between full scans, which read every process, it looks only at new ones."""
+    """A tree's pids, kept current by looking only at new processes: `Tree.members` reads them all."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._lock = threading.Lock()
-        self._judged = set(psutil.pids())
+        #: A process that is older than the tree is no part of it.
+        self._older = set(psutil.pids()) if tree.root_pid is None else set()
+        self._judged = self._older
         self.living: frozenset[int] = frozenset()
         #: The driver may list a process for a while after its end.
         self.ever: frozenset[int] = frozenset()
 
-    def scan(self) -> None:
-        with self._lock:
-            self._judged = set(psutil.pids())
-            self._set({process.pid for process in self._tree.members()})
-
-    def follow(self) -> None:
+    def follow(self, anew: bool = False) -> None:
+        """`anew` also looks again at those that were met before exec, or before the root was known."""
         with self._lock:
             pids = set(psutil.pids())
+            self._older &= pids
             living = pids & self.living
-            for pid in sorted(pids - self._judged):
+            for pid in sorted(pids - living - (self._older if anew else self._judged)):
                 with contextlib.suppress(psutil.Error, OSError):
                     process = psutil.Process(pid)
-                    if process.ppid() in living or os.getsid(pid) == self._tree.root_pid:
+                    if (
+                        process.ppid() in living
+                        or os.getsid(pid) == self._tree.root_pid
+                        or process.environ().items() >= self._tree.environment.items()
+                    ):
                         self._tree.seen[pid] = process.create_time()
                         living.add(pid)
-            self._judged = pids
-            self._set(living)
-
-    def _set(self, living: set[int]) -> None:
-        self.living = frozenset(living)
-        self.ever |= self.living
+            self._judged, self.living = pids, frozenset(living)
+            self.ever |= self.living
 
 
 class _Resident(NamedTuple):

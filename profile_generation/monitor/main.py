@@ -36,7 +36,8 @@ def main(descriptor: int, parent_pid: int) -> NoReturn:
             if isinstance(message, Start | Trees):
                 for tree in message.trees:
                     known = trees.setdefault(tree.mark, tree)
-                    known.root_pid, known.seen = tree.root_pid, {**tree.seen, **known.seen}
+                    known.root_pid = tree.root_pid
+                    known.seen.update(tree.seen)
             dismissed |= isinstance(message, Goodbye)
             requests.put(message)
     if not dismissed:
@@ -78,8 +79,6 @@ def _serve(
 class _Service:
     def __init__(self, start: Start) -> None:
         self._members = Members(start.trees[0])
-        if start.trees[0].root_pid is not None:
-            self._members.scan()
         self._host = HostSampler(self._members)
         self._gpus = GpuThread(start, self._members)
         self._begin_ns: int | None = None
@@ -95,11 +94,11 @@ class _Service:
     def handle(self, message: object) -> object | None:
         match message:
             case Trees():
-                self._members.scan()
+                self._members.follow(anew=True)
                 self._host.sample()
                 return None
             case Loaded(uuids):
-                self._members.scan()
+                self._members.follow(anew=True)
                 self._host.readings.loaded_bytes = self._host.sample()
                 self._gpus.call(lambda sampler: sampler.loaded(uuids))
             case Begin():

@@ -169,7 +169,7 @@ class GpuSampler:
         card.listed_ns, card.listed_level = time.monotonic_ns(), after or 0
         unplaced = set(listing or ()) - self._members.ever - self._strangers - set(card.tenancy.earlier)
         if any(map(_is_running, unplaced)):
-            self._members.scan()
+            self._members.follow(anew=True)
             self._strangers |= set(filter(_is_running, unplaced - self._members.ever))
         levels = [level for level in (before, after) if level is not None]
         card.tenancy.observe(levels, listing, self._members.ever, self._strangers)

@@ -49,8 +49,8 @@ def test_a_preallocated_cache_is_shown_as_reserved_beside_its_setting_and_use(we
     assert point.memory.gpu_peak_bytes / GIB == pytest.approx(peak_gib)
     assert point.memory.other_bytes == pytest.approx(0, abs=1)
     cells = row(shown(point)["Footprint"])
-    assert cells["KV pool (reserved)"] == f"*{peak_gib - weights_gib:.1f} GiB"
-    assert cells["cache setting"] == "0.8" and cells["KV in use at the peak"].startswith("*2.00 GiB")
+    assert cells["KV pool (reserved)"] == f"†{peak_gib - weights_gib:.1f} GiB"
+    assert cells["cache setting"] == "0.8" and cells["KV in use at the peak"].startswith("†2.00 GiB")
 
 
 def test_an_engine_that_gives_only_a_share_in_use_gets_estimates():

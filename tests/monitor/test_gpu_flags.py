@@ -29,6 +29,7 @@ def test_a_sweep_on_chosen_cards_reports_their_footprint(driver, tmp_path):
     assert "gpu_shared" not in {warning["code"] for warning in point["warnings"]}
     assert point["energy"]["mean_power_w"] == pytest.approx(140)
     assert "534 GiB" in done.output and "(extrapolated)" in done.output
+    assert "Footprint (simulated)" in done.output
     hardware = done.run["environment"]["hardware"]
     assert (hardware["driver"], len(hardware["gpus"])) == ("550.54", 8)
     assert hardware["gpus"][0]["peak_bandwidth_bytes_per_s"] == pytest.approx(3.35e12, rel=0.01)

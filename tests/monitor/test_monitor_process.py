@@ -231,6 +231,19 @@ def test_host_memory_adds_children_and_counts_a_forks_pages_once(watch):
     assert 300 * MIB < run.point().memory.host_peak_bytes < 360 * MIB
 
 
+def test_a_daemon_that_left_the_workers_session_still_counts(watch, tmp_path):
+    run = watch(())
+    ready = tmp_path / "ready"
+    daemon = (
+        f"import os, time; os.fork() and os._exit(0); held = b'x' * (100 << 20); os.mkdir({str(ready)!r})"
+    )
+    command = [sys.executable, "-Sc", f"{daemon}; time.sleep(60)"]
+    run.do(f"import subprocess; subprocess.run({command!r}, start_new_session=True)")
+    eventually(ready.exists)
+    run.start([])
+    assert run.point().memory.host_peak_bytes > 100 * MIB
+
+
 def test_closing_waits_for_memory_to_come_back(driver, watch, monkeypatch):
     monkeypatch.setattr(client, "RELEASE_DEADLINE_S", 60)
     run = watch()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profile_generation.report.sections.memory import marked, source_notes
+from profile_generation.report.sections.memory import marked, source_notes, titled
 from profile_generation.report.table import Column, Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 
@@ -40,4 +40,4 @@ def tables(run: Run) -> list[Table]:
     notes += source_notes(
         points, {f"energy.{name}": text.replace("\n", " ") for name, text in _HEADERS.items()}
     )
-    return [Table("Energy and GPU health", ["point", *_HEADERS.values()], rows, notes)]
+    return [Table(titled("Energy and GPU health", points), ["point", *_HEADERS.values()], rows, notes)]

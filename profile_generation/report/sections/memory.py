@@ -25,7 +25,7 @@ _GPU_FIGURES = (
     "kv_used_peak_bytes",
     "other_bytes",
 )
-_MARKS = {"estimated": "~", "engine": "*"}
+_MARKS = {"estimated": "~", "engine": "†"}
 
 
 def _gib_column(name: str) -> Column:
@@ -77,6 +77,10 @@ def tables(run: Run) -> list[Table]:
     return [table for table in (_peaks(run, points), _footprint(points), _by_gpu(points)) if table.rows]
 
 
+def titled(title: str, points: list[Point]) -> str:
+    return title + " (simulated)" * any(point.simulated for point in points)
+
+
 def source_notes(points: list[Point], names: dict[str, str]) -> list[str]:
     """One line for each distinct estimate or absence. `names` has the words for each key of `sources`."""
     found: dict[str, dict[str, None]] = {}
@@ -108,7 +112,7 @@ def _peaks(run: Run, points: list[Point]) -> Table:
     rows = [[label(p), _cell(p, "host_after_load_bytes"), _cell(p, "host_peak_bytes")] for p in points]
     notes = source_notes(points, {"memory.host_peak_bytes": "host"})
     if not any(point.memory.gpus for point in points):
-        return Table("Memory", headers, rows, notes)
+        return Table(titled("Memory", points), headers, rows, notes)
     headers += ["GPUs", "before\nloading", "added by\nloading", "peak per\nprocess", "peak per\nGPU"]
     headers.append("peak per node\n(extrapolated)")
     for point, row in zip(points, rows):
@@ -124,7 +128,12 @@ def _peaks(run: Run, points: list[Point]) -> Table:
         "GPU peaks are the device's use above its level before loading, unless marked by process, and "
         "include any reserved KV pool. Per node is an extrapolation: per GPU × the node's GPUs."
     )
-    return Table("Memory", headers, rows, notes + source_notes(points, {"memory.gpu_peak_bytes": "GPU peak"}))
+    return Table(
+        titled("Memory", points),
+        headers,
+        rows,
+        notes + source_notes(points, {"memory.gpu_peak_bytes": "GPU peak"}),
+    )
 
 
 def _footprint(points: list[Point]) -> Table:
@@ -146,9 +155,9 @@ def _footprint(points: list[Point]) -> Table:
         "the rest",
     ]
     headers += ["KV per\ntoken", "sessions\nthat fit"]
-    notes = ["Totals over the engine's devices. * is the engine's word, ~ an estimate."]
+    notes = ["Totals over the engine's devices. † is the engine's word, ~ an estimate."]
     notes += source_notes(points, {f"memory.{name}": words for name, words in _PARTS.items()})
-    return Table("Footprint", headers, rows, notes)
+    return Table(titled("Footprint", points), headers, rows, notes)
 
 
 def _by_gpu(points: list[Point]) -> Table:
@@ -164,4 +173,5 @@ def _by_gpu(points: list[Point]) -> Table:
     headers += ["weights", "KV pool\n(reserved)", "KV in use\nat the peak", "the rest"]
     # With one GPU a point, the other two tables already show all this.
     detail = all(len(point.memory.gpus) <= 1 for point in points)
-    return Table("Footprint by GPU", headers, rows, source_notes(points, {"memory.gpus": "split"}), detail)
+    notes = source_notes(points, {"memory.gpus": "split"})
+    return Table(titled("Footprint by GPU", points), headers, rows, notes, detail)
