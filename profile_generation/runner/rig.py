@@ -95,9 +95,8 @@ class Rig:
         }
         settings = self.ready.settings or ({} if self._settings.uses_server else self._job.options)
         said["settings"] = dict(redact("engine_option", settings))
-        if not self.ready.simulated and (
-            found := footprint(self._settings.model, self._job.options | settings)
-        ):
+        resolved = self._job.options | settings | {"backend": self.ready.backend or self._settings.backend}
+        if not self.ready.simulated and (found := footprint(self._settings.model, resolved)):
             names = ("weights_bytes", "active_weights_bytes", "kv_bytes_per_token")
             said["settings"]["model_footprint"] = {name: getattr(found, name) for name in names}
         return EngineInfo(**said)
