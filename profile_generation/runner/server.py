@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import subprocess
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,6 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     _endpoint: Endpoint
-    _log: EngineLog | None
 
     def healthy(self) -> bool:
         """One check. A server without /health, such as Ollama, is healthy once it lists its models."""
@@ -38,12 +38,6 @@ class Server:
             return False
         # A refusal will not mend by waiting, and the client's probe names its cause.
         return status < 500
-
-    def finish_log(self) -> None:
-        """After the server has ended: write its last words, and close the log."""
-        log, self._log = self._log, None
-        if log:
-            log.close()
 
 
 def client_options(settings: Settings, url: str) -> dict[str, Any]:
@@ -90,4 +84,10 @@ def start_server(
         log.close()
         raise UsageError(f"--server-cmd: cannot run '{arguments[0]}': {error.strerror}.") from None
     tree.root_pid = process.pid
-    return Server(url, process, endpoint, log)
+
+    def close_log_at_exit() -> None:
+        process.wait()
+        log.close()
+
+    threading.Thread(target=close_log_at_exit, name="server-exit", daemon=True).start()
+    return Server(url, process, endpoint)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 #: The settings that may hold a secret.
-SENSITIVE = (
+_SENSITIVE = (
     "header",
     "url",
     "proxy",
@@ -50,7 +50,7 @@ def scrub(text: str, settings: Settings) -> str:
 
 def secrets_of(settings: Settings) -> tuple[str, ...]:
     redactor = _Redactor()
-    for name in SENSITIVE:
+    for name in _SENSITIVE:
         redactor.setting(name, getattr(settings, name))
     # An engine or server inherits the environment, and may print its part of it.
     inherited = [value for name, value in os.environ.items() if _is_secret_name(name) and len(value) >= 8]
@@ -70,7 +70,7 @@ class _Redactor:
         self.found: list[str] = []
 
     def setting(self, name: str, value: Any) -> Any:
-        if value is None or name not in SENSITIVE:
+        if value is None or name not in _SENSITIVE:
             return value
         if name == "header":
             return self._headers(value)
@@ -89,7 +89,7 @@ class _Redactor:
     def _member(self, key: object, value: Any, is_setting: bool) -> Any:
         if _is_secret_name(key):
             return self._hide(value)
-        known = is_setting and key_name(key) in SENSITIVE
+        known = is_setting and key_name(key) in _SENSITIVE
         return self.setting(key_name(key) if known else "extra_body", value)
 
     def _hide(self, value: Any) -> Any:

@@ -199,3 +199,9 @@ def test_a_shared_read_is_our_doing_only_if_we_were_late(lag_ms, late):
         reply.feed(piece, ns(ms))
     reply.settle(False, None)
     assert (reply.record.facts["merged_events"], reply.record.facts["late_events"]) == (1, late)
+
+
+def test_counts_that_do_not_run_lose_no_chunk():
+    each_alone = [(100 + 10 * n, text(usage={"completion_tokens": 1})) for n in range(5)]
+    found = figures(read(5, *each_alone, (500, usage(5) + DONE)))
+    assert (found.output_tokens, found.itl_ms.count, found.itl_ms.max) == (5, 4, 10)

@@ -8,6 +8,7 @@ import resource
 import time
 
 from profile_generation.errors import UsageError
+from profile_generation.model.files import model_file
 from profile_generation.model.tokenizer import Tokenizer, load_tokenizer
 from profile_generation.worker.engines.openai.clock import Clock
 from profile_generation.worker.engines.openai.dial import find_address
@@ -122,9 +123,16 @@ class ServerDriver:
         return contextlib.nullcontext()
 
     def _find_tokenizer(self) -> tuple[str | None, Tokenizer | None]:
-        """A server's name for its model need not name any files, so only --tokenizer must load."""
+        """A server's name for its model need not name any files, so only --tokenizer must load.
+
+        Nor is the hub asked for it: offline, that takes a minute of retries for every point.
+        """
         name = self._options.tokenizer or self._load.model
-        if self._options.tokenizer or os.path.isdir(name) or "/" in name:
+        if (
+            self._options.tokenizer
+            or os.path.isdir(name)
+            or model_file(name, "tokenizer.json", download=False)
+        ):
             try:
                 return name, load_tokenizer(name, self._options.trust_remote_code)
             except UsageError as error:

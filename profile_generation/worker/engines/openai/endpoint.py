@@ -18,7 +18,7 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 from profile_generation import __version__
 from profile_generation.worker.engines.openai.scrubbing import without
 
-_ROUTE = re.compile(r"/(chat/completions|completions|models)$")
+_ROUTE = re.compile(r"(/chat/completions|/completions|(?<=/v1)/models)$")
 _VERSIONED = re.compile(r"/v\d+[a-z]*\d*(/|$)")
 _URL_SAFE = "/%:@!$&'()*+,;=?"
 _MAX_SIDE_BYTES = 16 << 20

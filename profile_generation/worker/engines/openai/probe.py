@@ -23,6 +23,8 @@ _PROMPT_TOKENS, _OUTPUT_TOKENS = 8, 2
 #: After an answer that may be bad luck, such as a 503.
 _RETRY_PAUSES_S = (0.1, 0.4)
 _REJECTIONS = (400, 404, 405, 415, 422)
+#: These say nothing about the request.
+_BUSY = (429, 502, 503, 504)
 #: Each makes a server count the tokens of every chunk.
 _RUNNING_TOTALS: dict[str | None, dict[str, Any]] = {
     "vLLM": {"stream_options.continuous_usage_stats": True},
@@ -92,7 +94,7 @@ class Probe:
     def settle_ids(self, ids: Sequence[int]) -> None:
         """Some servers take a list of ids for as many prompts, or for its digits, so the count is checked."""
         prompt = [*random.choices(ids, k=_PROMPT_TOKENS - 1), ids[-1]]
-        answer = self._ask(self.dialect, prompt, patient=False)
+        answer = self._ask(self.dialect, prompt)
         counted = answer.prompt_tokens or len(prompt)
         self._change(takes_ids=answer.accepted and 0 <= counted - len(prompt) <= 1)
 
@@ -138,6 +140,9 @@ class Probe:
         answer = self._try(fields={**self.dialect.fields, name: value})
         if answer.accepted:
             return answer
+        if answer.status in _BUSY:
+            self._change(fields={**self.dialect.fields, name: value})
+            return None
         self.dropped.append(name)
         note = f"The server rejected '{name}', so requests go without it ({answer.record.error[:200]})."
         if name == "ignore_eos":
@@ -174,10 +179,10 @@ class Probe:
             self._change(**changes)
         return answer
 
-    def _ask(self, dialect: Dialect, prompt: Prompt, patient: bool = True) -> _Answer:
+    def _ask(self, dialect: Dialect, prompt: Prompt) -> _Answer:
         answer = self._ask_once(dialect, prompt)
-        for pause_s in _RETRY_PAUSES_S if patient else _RETRY_PAUSES_S[:1]:
-            if answer.accepted or answer.status in _REJECTIONS:
+        for pause_s in _RETRY_PAUSES_S:
+            if answer.accepted or answer.status in _REJECTIONS or answer.record.cause == "stalled":
                 break
             time.sleep(pause_s)
             answer = self._ask_once(dialect, prompt)

@@ -114,8 +114,8 @@ class Reply:
         if ids := choice.token_ids or choice.output_ids:
             self._has_ids, tokens = True, len(ids)
         elif total:
-            if output and not self.events:
-                self.running_totals = True
+            if output:  # text without a higher count shows that the counts are no running totals
+                self.running_totals = total > self._tokens and (self.running_totals or not self.events)
             # A token that is half a character has no text. An empty chunk after the finish is a trailer.
             if self.running_totals and (output or not self.finish_reason):
                 tokens = total - self._tokens
