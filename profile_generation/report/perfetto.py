@@ -86,24 +86,27 @@ def _us(values_ns: Ints) -> list[float]:
 
 def _requests(recording: Recording, pid: int) -> Iterator[_Event]:
     """From the send: the waits since scheduled times may overlap in a session, which slices may not."""
-    sent_us = _us(recording.request_sent_ns - recording.start_ns)
-    for number, begin_us in enumerate(sent_us):
-        sent_ns = int(recording.request_sent_ns[number])
-        thread = _thread(pid, int(recording.request_session[number]))
-        details: dict[str, Any] = {
-            "prompt_tokens": int(recording.request_prompt_tokens[number]),
-            "output_tokens": int(recording.request_output_tokens[number]),
-            "late_ms": (sent_ns - int(recording.request_start_ns[number])) / 1e6,
-        }
-        if cause := str(recording.request_cause[number]):
+    sent_ns, answered = recording.request_sent_ns, recording.request_chunks > 0
+    first_ns = sent_ns.copy()
+    first_ns[answered] = recording.chunk_ns[recording.first_chunk[answered]]
+    for session, outcome, cause, begin_us, whole_us, prefill_us, late_us, prompt, output in zip(
+        recording.request_session.tolist(),
+        recording.request_outcome.tolist(),
+        recording.request_cause.tolist(),
+        _us(sent_ns - recording.start_ns),
+        _us(recording.request_end_ns - sent_ns),
+        _us(first_ns - sent_ns),
+        _us(sent_ns - recording.request_start_ns),
+        recording.request_prompt_tokens.tolist(),
+        recording.request_output_tokens.tolist(),
+    ):
+        thread = _thread(pid, session)
+        details = {"prompt_tokens": prompt, "output_tokens": output, "late_ms": late_us / 1e3}
+        if cause:
             details["cause"] = cause
-        name = _OUTCOMES.get(int(recording.request_outcome[number]), "request")
-        yield _Event(
-            "X", name, pid, thread, begin_us, (int(recording.request_end_ns[number]) - sent_ns) / 1e3, details
-        )
-        if recording.streamed and recording.request_chunks[number]:
-            first_ns = int(recording.chunk_ns[recording.first_chunk[number]])
-            yield _Event("X", "prefill", pid, thread, begin_us, (first_ns - sent_ns) / 1e3)
+        yield _Event("X", _OUTCOMES.get(outcome, "request"), pid, thread, begin_us, whole_us, details)
+        if recording.streamed and output:
+            yield _Event("X", "prefill", pid, thread, begin_us, prefill_us)
 
 
 def _slowest_gaps(recording: Recording, most: int) -> tuple[Ints, int]:

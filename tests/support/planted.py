@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from profile_generation.analysis.explain.gaps import split_gaps
+from profile_generation.analysis.explain.stalls import attribute, total
 from profile_generation.store.recording import Recording, from_result
 from profile_generation.store.samples import Samples
 from profile_generation.worker.protocol import Result
@@ -132,7 +134,16 @@ def simulate(script):
         "kv_used_bytes": [(ns(t), share * POOL_BYTES) for t, share in zip(ticks, used)],
         **{name: [(ns(t), value) for t in ticks] for name, value in constants.items()},
         "gc_pause_ms": [(ns(start), duration) for start, duration in real(script.gc_pauses)],
-        "client_lag_ms": [(ns(start), duration) for start, duration in real(script.client_lags)],
+        "client_lag_ms": [
+            (
+                ns(t),
+                max(
+                    (d for start, d in real(script.client_lags) if t - SAMPLE_MS < start + d <= t),
+                    default=0.05,
+                ),
+            )
+            for t in ticks
+        ],
     }
     throttled = [_inside((*script.throttles, *script.harmless_throttles), t) for t in ticks]
     quota_ms = [sum(d for start, d in real(script.quota_pauses) if start + d <= t) for t in ticks]
@@ -177,3 +188,41 @@ def gpu_samples(ticks_ms, throttled, quota_ms, rng):
         gpu_memory_error=np.array([""]),
         begin_ns=1,
     )
+
+
+def every(period_ms, duration_ms, first_ms=450):
+    return tuple((start, duration_ms) for start in range(first_ms, 60_000, period_ms))
+
+
+PLANTED = {
+    "prefill": Script(prefill_ms=80),
+    "prefill, one long prompt": Script(arrivals_ms=(0, 1000), prefill_ms=600),
+    "prefill, behind a queue": Script(prefill_ms=80, sessions=16, max_batch=8),
+    "prefill, open loop": Script(
+        prefill_ms=40, tokens=80, arrivals_ms=tuple(np.random.default_rng(0).exponential(120, 80).cumsum())
+    ),
+    "preemption": Script(evictions=every(1500, 300)),
+    "full cache alone": Script(evictions=every(1500, 300), reports_preemptions=False),
+    "GPU throttling": Script(throttles=every(3000, 600)),
+    "garbage collection": Script(gc_pauses=every(800, 90)),
+    "CPU quota": Script(quota_pauses=every(830, 70)),
+    "own lag": Script(client_lags=every(830, 70)),
+    "unrecorded freezes": Script(freezes=every(830, 70)),
+    "all at once": Script(
+        rounds=10,
+        prefill_ms=80,
+        gc_pauses=every(3100, 150, 700),
+        quota_pauses=every(4300, 120, 1500),
+        client_lags=every(3700, 120, 2300),
+        throttles=every(7900, 500, 3100),
+        evictions=every(4700, 600, 3900),
+        freezes=every(5300, 150, 4700),
+    ),
+}
+
+
+def credited_share(made):
+    """Of the planted stall time, the part that went to its own cause. Time given beyond it counts against."""
+    found = total([attribute(split_gaps(made.recording), made.samples)])
+    right_ms = sum(min(ms, found.lost_ms_by_cause[cause] or 0) for cause, ms in made.truth_ms.items())
+    return right_ms / max(made.truth_ms.total(), found.lost_ms)

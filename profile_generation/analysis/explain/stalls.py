@@ -29,8 +29,8 @@ CAUSES = {
 }
 #: A suspect is credited only if at most this share of random placements overlaps it as much.
 SIGNIFICANCE = 0.05
-_PLACEMENTS = 399
-_PROBES = 256
+_PLACEMENTS = 199
+_PROBES = 128
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:
     if not np.isnan(gaps.recording.fact("preemptions")).all():
         lost_ns["kv_cache"] = left_ns * _preempted(gaps)
         left_ns -= lost_ns["kv_cache"]
-    # Where two overlap one stall, a timed pause comes first, and then whichever is rarer in calm time.
-    found.sort(key=lambda pair: 0 if pair[0].timed else 1 + pair[1])
+    # Where two overlap one stall, a delay of measured length comes first, then whichever is rarer in calm time.
+    found.sort(key=lambda pair: -1 if pair[0].cause in ("host", "client_lag") else pair[1])
     credited = []
     for suspect, chance in found:
         taken_ns = np.minimum(left_ns, suspect.reach_ns)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profile_generation.analysis.explain.gaps import Gaps
+from profile_generation.analysis.explain.gaps import LEAST_LOSS_NS, Gaps
 from profile_generation.analysis.explain.spans import Spans, union
 from profile_generation.analysis.health import SLOWDOWNS
 from profile_generation.analysis.latency import NS_PER_MS
@@ -32,21 +32,20 @@ class Suspect:
 def suspects(gaps: Gaps, samples: Samples | None) -> list[Suspect]:
     """Those of which something was recorded, be it only that they never happened."""
     recording = gaps.recording
-    found = [_prefill(gaps), _pauses(gaps, "host", *recording.series.get("gc_pause_ms", _NO_READINGS))]
+    found = [_prefill(gaps), _collections(gaps)]
     if "client_lag_ms" in recording.series:
-        found.append(_pauses(gaps, "client_lag", *recording.series["client_lag_ms"]))
+        # Each reading is the worst lag since the one before.
+        found.append(_delays(gaps, "client_lag", *recording.series["client_lag_ms"]))
     if usage := kv_usage(recording):
         found.append(_state(gaps, "kv_cache", usage[0], usage[1] >= _NEARLY_FULL))
     if samples is not None and not np.isnan(samples.throttle_reasons).all():
         reasons = np.nan_to_num(samples.throttle_reasons).astype(np.uint64).astype(np.int64)
         throttled = np.count_nonzero(reasons & sum(SLOWDOWNS), axis=1) > 0
         found.append(_state(gaps, "gpu_throttling", samples.sensor_ns, throttled))
-    if samples is not None and np.count_nonzero(~np.isnan(samples.cpu_throttled_ms)) > 1:
-        found.append(_cpu_quota(gaps, samples))
+    if samples is not None and (known := ~np.isnan(samples.cpu_throttled_ms)).any():
+        held_ms = samples.cpu_throttled_ms[known]
+        found.append(_delays(gaps, "host", samples.host_ns[known], np.diff(held_ms, prepend=held_ms[0])))
     return found
-
-
-_NO_READINGS = (np.empty(0, np.int64), np.empty(0))
 
 
 def kv_usage(recording: Recording) -> tuple[Ints, Floats] | None:
@@ -60,9 +59,10 @@ def kv_usage(recording: Recording) -> tuple[Ints, Floats] | None:
     return None
 
 
-def _pauses(gaps: Gaps, cause: str, begin_ns: Ints, duration_ms: Floats) -> Suspect:
-    spans = union(begin_ns, begin_ns + (duration_ms * NS_PER_MS).astype(np.int64))
-    return Suspect(cause, spans, True, spans.overlap_ns(gaps.begin_ns, gaps.end_ns))
+def _collections(gaps: Gaps) -> Suspect:
+    begin_ns, pause_ms = gaps.recording.series.get("gc_pause_ms", (np.empty(0, np.int64), np.empty(0)))
+    spans = union(begin_ns, begin_ns + (pause_ms * NS_PER_MS).astype(np.int64))
+    return Suspect("host", spans, True, spans.overlap_ns(gaps.begin_ns, gaps.end_ns))
 
 
 def _state(gaps: Gaps, cause: str, times_ns: Ints, holds: Mask) -> Suspect:
@@ -72,16 +72,17 @@ def _state(gaps: Gaps, cause: str, times_ns: Ints, holds: Mask) -> Suspect:
     return Suspect(cause, spans, False, gaps.lost_ns)
 
 
-def _cpu_quota(gaps: Gaps, samples: Samples) -> Suspect:
-    known = ~np.isnan(samples.cpu_throttled_ms)
-    times_ns = samples.host_ns[known]
-    held_ns = np.maximum.accumulate(samples.cpu_throttled_ms[known] * NS_PER_MS).astype(np.int64)
-    grew = np.flatnonzero(np.diff(held_ns))
-    # The kernel counts a wait when it ends, so it may have begun before the previous sample.
-    earliest_ns = times_ns[grew] - np.minimum(np.diff(held_ns), np.diff(times_ns))[grew]
-    before = np.maximum(np.searchsorted(times_ns, gaps.begin_ns, side="right") - 1, 0)
-    after = np.minimum(np.searchsorted(times_ns, gaps.end_ns), len(times_ns) - 1)
-    return Suspect("host", union(earliest_ns, times_ns[grew + 1]), False, held_ns[after] - held_ns[before])
+def _delays(gaps: Gaps, cause: str, times_ns: Ints, delay_ms: Floats) -> Suspect:
+    """Each reading is a delay that ended since the reading before. It can explain no more than its length."""
+    delay_ns = (delay_ms * NS_PER_MS).astype(np.int64)
+    notable = delay_ns >= max(gaps.typical_ns // 2, LEAST_LOSS_NS)
+    since_ns = np.concatenate([np.minimum(times_ns[:1], gaps.recording.start_ns), times_ns[:-1]])
+    # The kernel adds up a quota's waits over all CPUs, so a delay may read longer than its window.
+    begin_ns = (since_ns - np.minimum(delay_ns, times_ns - since_ns))[notable]
+    until_ns = np.concatenate([np.zeros(1, np.int64), np.cumsum(delay_ns[notable])])
+    first = np.searchsorted(times_ns[notable], gaps.begin_ns)
+    last = np.searchsorted(np.sort(begin_ns), gaps.end_ns)
+    return Suspect(cause, union(begin_ns, times_ns[notable]), False, until_ns[last] - until_ns[first])
 
 
 def _prefill(gaps: Gaps) -> Suspect:

@@ -42,6 +42,8 @@ def memory_charts(points: Sequence[Point]) -> list[Chart]:
     on_host, reported = on_gpu.copy(), on_gpu.copy()
     for point in points:
         memory = point.memory
+        if memory.gpu_peak_bytes is None and memory.host_peak_bytes is None and not point.metrics.requests_ok:
+            continue
         model_on_host = bool(point.engine and point.engine.gpu_uuids == [] and not point.simulated)
         if memory.gpu_peak_bytes is not None:
             on_gpu.append((point, _parts(point, memory.gpu_peak_bytes)))

@@ -18,7 +18,7 @@ from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.store.schema.run import Point
 
 #: Medians by position come from at most about this many tokens for each step of the line.
-_SAMPLE_PER_STEP = 1000
+_SAMPLE_PER_STEP = 500
 _PERCENTILES = {1: "min", 2: "p50", 10: "p90", 100: "p99"} | {
     10**n: "p99." + "9" * (n - 2) for n in range(3, 10)
 }

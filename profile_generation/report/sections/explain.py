@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from profile_generation.analysis.explain.gaps import SLOW_FACTOR
 from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.report.table import ABSENT, Column, Table, figure, label, size
@@ -35,7 +37,10 @@ def percent(share: float) -> str:
 
 
 def tables(run: Run) -> list[Table]:
-    return [table for table in (_stalls(run), _efficiency(run)) if table.rows]
+    suffix = " (simulated)" * any(point.simulated for point in run.points)
+    return [
+        replace(each, title=each.title + suffix) for each in (_stalls(run), _efficiency(run)) if each.rows
+    ]
 
 
 def _stalls(run: Run) -> Table:

@@ -1,0 +1,37 @@
+"""Real stalls: transformers reads long prompts while three sessions decode."""
+
+import random
+
+from profile_generation.runner.session import Session
+from profile_generation.settings.settings import make_settings
+from profile_generation.store.recording import from_result
+from profile_generation.worker.plan import Conversation, Plan, Turn
+from profile_generation.worker.protocol import Load
+from tests.support.tiny_model import VOCAB, tiny_model
+
+LONG_PROMPT_TOKENS = 6000
+
+
+def long_prompt_in_mid_decode(folder):
+    """The fourth session's short turns time its long ones, so they arrive in mid-decode on any machine."""
+    rng, model = random.Random(0), str(tiny_model())
+
+    def turn(prompt_tokens, tokens):
+        return Turn([rng.randrange(2, VOCAB) for _ in range(prompt_tokens)], tokens)
+
+    def plan(tokens, long_prompts):
+        intruder = [turn(8, tokens // 4)] + [
+            turn(LONG_PROMPT_TOKENS, tokens // 8) for _ in range(long_prompts)
+        ]
+        return Plan([*(Conversation([turn(8, tokens)]) for _ in range(3)), Conversation(intruder)], 4)
+
+    options = {"max_batch_size": 4, "session_len": 8192, "device": "cpu", "top_k": 1}
+    session = Session(
+        Load("transformers", model, options), make_settings("sweep", {"model": model}), folder / "log"
+    )
+    try:
+        session.start()
+        session.run(plan(8, 0))
+        return from_result(session.run(plan(160, 2)))
+    finally:
+        session.close()
