@@ -34,6 +34,8 @@ NODE_CHECK_S = 2.0
 CANCEL_S = 20.0
 #: A task can be sent to a node that has died unnoticed. That is not the point's one further run.
 MOST_SUBMISSIONS = 5
+#: A dying task would kill its children, among them the monitor, whose job it then is to end the whole engine.
+_RUNTIME_ENV = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "0"}}
 _LOSSES = (
     exceptions.NodeDiedError,
     exceptions.WorkerCrashedError,
@@ -69,7 +71,7 @@ class _Driver:
         self._cancelled: list[Any] = []
         self._materials: dict[int, Any] = {}
         # Ray's own retries would replay a stream half-way. Its process holds no GPU, and can serve again.
-        self._remote = ray.remote(max_retries=0, max_calls=0)(measure_point)
+        self._remote = ray.remote(max_retries=0, max_calls=0, runtime_env=_RUNTIME_ENV)(measure_point)
         self._said_waiting = False
 
     def run(self) -> None:
@@ -199,7 +201,7 @@ class _Driver:
         )
         with interrupts.shielded():
             shutil.rmtree(job.folder, ignore_errors=True)
-            self._results.finish(job, Outcome(repeat, load_failed=task.started is None))
+            self._results.finish(job, Outcome(repeat))
 
     def _cancel(self, stream: Any) -> None:
         self._tasks.pop(stream).cleanup.close()

@@ -1,0 +1,101 @@
+"""Combinations of flags, unlike nodes, and files in pieces. Nothing here starts Ray."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profile_generation.analysis.nodes import nodes_differ
+from profile_generation.errors import UsageError
+from profile_generation.report.sections import placement
+from profile_generation.runner.cluster import messages
+from profile_generation.settings.placement import check_placement, ray_endpoint
+from profile_generation.settings.settings import make_settings
+from profile_generation.store.schema.placement import Placement
+from profile_generation.store.schema.run import Gpu, Hardware, Point, Repeat, Run
+
+RAY = {"ray": "auto", "backend": "simulated"}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (RAY | {"parallel": 2}, "Leave --parallel out"),
+        (RAY | {"gpus": "0"}, "Leave --gpus out"),
+        (RAY | {"reuse_engine": True}, "Leave --reuse-engine out"),
+        ({"ray": "auto"}, "Name the backend"),
+        ({"ray": "auto", "url": "http://127.0.0.1:1"}, "--server-cmd"),
+        ({"parallel": 2, "url": "http://127.0.0.1:1"}, "--client-processes"),
+        *[
+            (RAY | {"ray": a}, "HOST:PORT")
+            for a in ("local", "ray://a:1", "http://a:1", "a", "a:0", "a:70000")
+        ],
+    ],
+)
+def test_combinations_that_cannot_work_are_refused(given, message):
+    with pytest.raises(UsageError, match=message):
+        check_placement(make_settings("sweep", {"model": "m", **given}))
+
+
+@given(st.ip_addresses(), st.integers(1, 65535))
+def test_any_address_and_port_is_read(address, port):
+    host = f"[{address}]" if address.version == 6 else address
+    assert ray_endpoint(f"{host}:{port}") == (str(address), port)
+
+
+def on_node(node, index=0, **changes):
+    gpus = [Gpu(index=3, uuid=f"GPU-{node}", name="Card", total_bytes=80 * 2**30)]
+    machine = {"cpu": "Chip", "cpu_count": 8, "memory_bytes": 2**36, "driver": "550", "gpus": gpus}
+    return Repeat(
+        index=index,
+        hardware=Hardware(host=f"host-{node}", **machine | changes),
+        placement=Placement(node=node * 20, gpus=[f"GPU-{node}"]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"driver": "560"}, "(driver: 550 against 560)"),
+        ({"cpu_count": 16}, "(CPUs: 16 × Chip against 8 × Chip)"),
+        ({"memory_bytes": 2**35}, "(memory: 32.0 GiB against 64.0 GiB)"),
+        ({"gpus": [Gpu(index=0, name="Card", total_bytes=40 * 2**30)]}, "(40 GiB) against 1 × Card (80 GiB)"),
+    ],
+)
+def test_a_difference_between_nodes_is_named(change, text):
+    assert text in nodes_differ([on_node("a"), on_node("b", **change)]).message
+
+
+def test_twins_do_not_differ():
+    assert nodes_differ([on_node("a"), on_node("b", memory_bytes=2**36 - 2**29)]) is None
+
+
+def test_a_row_names_the_place_of_each_repeat():
+    point = Point(id="p", repeats=[on_node("a"), on_node("b", 1)])
+    point.repeats[1].host_shared = True
+
+    assert [column.value(point) for column in placement.COLUMNS] == [
+        "host-a/aaaaaaaa; host-b/bbbbbbbb",
+        "3; 3",
+        True,
+    ]
+    assert [row[-1] for row in placement.tables(Run(points=[point]))[0].rows] == ["no", "yes"]
+
+
+def test_a_serial_run_has_no_placement():
+    point = Point(id="p", repeats=[Repeat(index=0, hardware=Hardware())])
+
+    assert [column.value(point) for column in placement.COLUMNS] == [None, None, False]
+    assert placement.tables(Run(points=[point])) == []
+
+
+@pytest.mark.parametrize("length", [0, 3, 4, 5, 12])
+def test_a_file_arrives_whole_or_not_at_all(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(messages, "PIECE_BYTES", 4)
+    (node := tmp_path / "node").mkdir()
+    (node / "trace").write_bytes(bytes(range(length)))
+
+    for piece in messages.pieces(node):
+        assert not (tmp_path / "driver" / "trace").exists()
+        piece.save(tmp_path / "driver")
+
+    assert [path.read_bytes() for path in (tmp_path / "driver").iterdir()] == [bytes(range(length))]

@@ -1,0 +1,202 @@
+"""A head with one stand-in GPU, and a node with two of another kind."""
+
+import contextlib
+import json
+import signal
+
+import psutil
+import pytest
+
+from tests.support.command import cli
+from tests.support.engines import grid, notes
+from tests.support.nvml import GIB, Driver, uuid
+from tests.support.placed_engines import placed
+from tests.support.processes import wait_until
+from tests.support.ray_cluster import RayCluster, finished, why_no_namespace
+
+
+class TwoNodes(RayCluster):
+    def add(self, name, gpus, card):
+        (self.folder / name).mkdir(exist_ok=True)
+        driver = Driver.create(self.folder / name, gpus)
+        for index in range(gpus):
+            driver.set(index, name=card)
+        return self.add_node(gpus, driver.env | {"TEST_NODE": name, "TMPDIR": str(self.folder / name)})
+
+    def replace_second(self):
+        self.second = self.add("second", 2, "Other Card")
+
+    def scratch_folders(self):
+        return list(self.folder.glob("*/profile-generation-*"))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if reason := why_no_namespace():
+        pytest.skip(reason)
+    with contextlib.closing(TwoNodes()) as nodes:
+        nodes.head = nodes.add("head", 1, "One Card")
+        nodes.replace_second()
+        yield nodes
+
+
+def statuses(folder):
+    path = folder / "run" / "run.json"
+    return [point["status"] for point in json.loads(path.read_text())["points"]] if path.exists() else []
+
+
+def codes(point):
+    return [warning["code"] for warning in point["warnings"]]
+
+
+def ended(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_points_run_on_every_gpu_and_their_files_come_back(cluster, tmp_path):
+    words = placed("OnGpu", meet=3, weights_gib=4)
+    done = cluster.measure(tmp_path, *words, *grid(concurrency=(1, 2, 3, 4)), "--log-level", "INFO")
+
+    assert done.status == 0, done.output
+    assert [row["batch"] for row in done.rows] == ["1", "2", "3", "4"]
+    first = {(place["node"], place["gpus"]) for place in notes(tmp_path, "places")[:3]}
+    assert first == {("head", uuid(0)), ("second", uuid(0)), ("second", uuid(1))}
+    for point, row in zip(done.points, done.rows):
+        [repeat] = point["repeats"]
+        node = repeat["placement"]["node"]
+        names = [gpu["name"] for gpu in repeat["hardware"]["gpus"]]
+        assert names == {cluster.head: ["One Card"], cluster.second: ["Other Card"] * 2}[node]
+        assert row["node"].endswith(node[:8])
+        assert [gpu["uuid"] for gpu in point["memory"]["gpus"]] == repeat["placement"]["gpus"]
+        assert point["memory"]["gpu_peak_bytes"] == pytest.approx((4 + 76 * 0.8) * GIB)
+        assert point["metrics"]["output_tokens"] == 8 * point["concurrency"]
+        files = done.folder / "points" / point["id"] / "0"
+        assert {path.name for path in files.iterdir()} == {"tokens.npz", "monitor.npz", "engine.log"}
+    assert sum(row["host_shared"] == "true" for row in done.rows) >= 3
+    assert done.stderr.count("engine noise") == 4
+    assert any("nodes_differ" in codes(point) for point in done.points)
+    assert "the nodes differ" in done.stdout
+    assert "the nodes differ" in (done.folder / "report.html").read_text()
+    assert cli(tmp_path, "report", "run").stdout.count("Warning: the nodes differ") == 1
+    wait_until(lambda: not cluster.scratch_folders())
+
+
+def test_an_engines_crash_is_a_result_and_no_retry(cluster, tmp_path):
+    words = placed(fault="segfault", prompt=5)
+    done = cluster.measure(tmp_path, *words, *grid((1,), (4, 5, 6)), address="auto")
+
+    assert done.status == 1, done.output
+    assert statuses(tmp_path) == ["ok", "crashed", "ok"]
+    assert "SIGSEGV" in done.points[1]["error"]
+    assert len(notes(tmp_path, "places")) == 3
+    assert "engine noise" in (done.folder / "points" / done.points[1]["id"] / "0" / "engine.log").read_text()
+    assert "engine noise" not in done.stderr
+
+
+def test_a_point_that_no_node_can_hold_is_refused(cluster, tmp_path):
+    done = cluster.measure(tmp_path, *placed(), *grid(), "--vary", "tp=1,3")  # the cluster has three in all
+
+    assert done.status == 2
+    assert "needs 3 GPUs on one node, and no node has more than 2" in done.stderr
+    assert not done.folder.exists() and not notes(tmp_path, "places")
+
+
+def test_an_address_without_a_cluster_is_refused(cluster, tmp_path):
+    done = cluster.measure(tmp_path, *placed(), *grid(), address="127.0.0.1:1")
+
+    assert done.status == 2
+    assert "ray start --head" in done.stderr and "Traceback" not in done.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_cancels_the_tasks_and_resume_goes_on(cluster, tmp_path, number):
+    words = [*placed(fault="wait", prompt=5, children=True), *grid((1, 2), (4, 5))]
+    sweep = cluster.start(tmp_path, *words)
+    wait_until(lambda: statuses(tmp_path).count("ok") == 2 and len(notes(tmp_path, "faults")) == 3)
+    sweep.send_signal(number)
+    stopped = finished(sweep, tmp_path)
+
+    assert stopped.status == 130, stopped.output
+    assert "Traceback" not in stopped.output
+    assert statuses(tmp_path) == ["ok", "interrupted", "ok", "interrupted"]
+    assert not cluster.processes("boot.py") and not cluster.scratch_folders()
+    assert all(ended(pid) for pair in notes(tmp_path, "children") for pid in pair)
+
+    (tmp_path / "go").touch()
+    assert cluster.measure(tmp_path, "--resume").status == 0
+    assert statuses(tmp_path) == ["ok"] * 4
+    assert len(notes(tmp_path, "places")) == 6
+
+
+def test_a_killed_driver_leaves_no_engine_behind(cluster, tmp_path):
+    sweep = cluster.start(tmp_path, *placed(fault="wait", children=True), *grid((1,)))
+    wait_until(lambda: notes(tmp_path, "faults"))
+    sweep.kill()
+    sweep.communicate()
+
+    pids = [notes(tmp_path, "places")[0]["pid"], *notes(tmp_path, "children")[0]]
+    wait_until(lambda: all(map(ended, pids)), 60)
+
+
+def test_an_engine_that_uses_ray_gets_its_own(cluster, tmp_path):
+    done = cluster.measure(tmp_path, *placed("UsesRay"), *grid(), "--tp", 2, "--load-timeout", 300)
+
+    assert done.status == 0, done.output
+    [rank] = notes(tmp_path, "ranks")
+    assert rank["gpus"] in (uuid(0), uuid(1))
+    assert rank["ray"] != cluster.address
+
+
+def test_a_trace_comes_back_from_an_engine_on_the_cpu(cluster, tmp_path):
+    done = cluster.measure(tmp_path, *placed(), *grid(), "--device", "cpu", "--torch-trace")
+
+    assert done.status == 0, done.output
+    assert [place["gpus"] for place in notes(tmp_path, "places")] == ["", ""]
+    assert done.points[0]["repeats"][0]["traces"]
+    assert list((done.folder / "points").glob("*/0/torch_trace*"))
+
+
+def test_a_lost_nodes_points_run_again_elsewhere(cluster, tmp_path):
+    sweep = cluster.start(tmp_path, *placed(fault="wait", children=True), *grid((1,), (4, 5, 6)))
+    wait_until(lambda: len(notes(tmp_path, "faults")) == 3)
+    lost = [place["pid"] for place in notes(tmp_path, "places") if place["node"] == "second"]
+    cluster.kill_node(cluster.second)
+    try:
+        wait_until(lambda: all(map(ended, lost)))
+        (tmp_path / "go").touch()
+        done = finished(sweep, tmp_path)
+    finally:
+        cluster.replace_second()
+
+    assert done.status == 0, done.output
+    assert [place["node"] for place in notes(tmp_path, "places")[3:]] == ["head", "head"]
+    assert {point["repeats"][0]["placement"]["node"] for point in done.points} == {cluster.head}
+    assert sum("node_lost" in codes(point) for point in done.points) == 2
+    assert not any("nodes_differ" in codes(point) for point in done.points)
+    assert all(ended(pid) for pair in notes(tmp_path, "children") for pid in pair)
+
+
+def test_a_point_is_given_up_at_its_second_loss_and_none_waits_for_a_node_that_is_gone(cluster, tmp_path):
+    sweep = cluster.start(tmp_path, *placed(fault="wait"), *grid((1,)), "--tp", 2)
+    wait_until(lambda: notes(tmp_path, "faults"))
+    spare = cluster.add("spare", 2, "Other Card")
+    cluster.kill_node(cluster.second)
+    wait_until(lambda: len(notes(tmp_path, "faults")) == 2)
+    cluster.replace_second()
+    cluster.kill_node(spare)
+    done = finished(sweep, tmp_path)
+
+    assert (done.status, statuses(tmp_path)) == (1, ["crashed"]), done.output
+    assert "lost again" in done.points[0]["error"]
+    assert [place["node"] for place in notes(tmp_path, "places")] == ["second", "spare"]
+
+    sweep = cluster.start(tmp_path, "--resume")
+    wait_until(lambda: len(notes(tmp_path, "faults")) == 3)
+    cluster.kill_node(cluster.second)
+    done = finished(sweep, tmp_path)
+    cluster.replace_second()
+
+    assert (done.status, statuses(tmp_path)) == (1, ["failed"]), done.output
+    assert "none that is left can hold this point" in done.points[0]["error"]

@@ -1,0 +1,55 @@
+"""Plug-in engines that show where they run, and beside whom."""
+
+import os
+import time
+from pathlib import Path
+
+from tests.support.engines import Faulty, faulty, notes
+from tests.support.nvml import GpuEngine
+
+
+class Located(Faulty):
+    """Notes its `places`. With the option `meet`, loading ends only once that many engines have begun to."""
+
+    def __init__(self, model, options):
+        self.options = options
+        place = {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "node": os.environ.get("TEST_NODE")}
+        others = [each for each in notes(".", "places") if Path(f"/proc/{each['pid']}").exists()]
+        self.note("places", {**place, "pid": os.getpid(), "beside": [each["gpus"] for each in others]})
+        while len(notes(".", "places")) < options.get("meet", 0):
+            time.sleep(0.01)
+        super().__init__(model, options)
+
+
+class OnGpu(GpuEngine):
+    def __init__(self, model, options):
+        super().__init__(model, options)
+        Located(model, options)
+
+
+class Picky(Located):
+    def __init__(self, model, options):
+        from profile_generation.worker.failures import InputError
+
+        super().__init__(model, options)
+        if not options["valid"]:
+            raise InputError("no such model")
+
+
+class UsesRay(Located):
+    """Like lmdeploy's PyTorch engine, it asks whichever Ray it finds for a GPU."""
+
+    def __init__(self, model, options):
+        from tests.support.ray_cluster import assert_only_loopback
+
+        assert_only_loopback()
+        import ray
+
+        ray.init(include_dashboard=False, num_cpus=1, object_store_memory=100 * 2**20)
+        super().__init__(model, options)
+        rank = ray.remote(num_gpus=1)(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
+        self.note("ranks", {"gpus": ray.get(rank.remote()), "ray": ray.get_runtime_context().gcs_address})
+
+
+def placed(name="Located", **options):
+    return faulty(f"tests.support.placed_engines:{name}", **options)

@@ -1,0 +1,152 @@
+"""A real Ray cluster, in a network namespace that has nothing but loopback.
+
+Ray looks up outside addresses even when told not to report usage. So it is imported and started only by
+this file run as a script under `unshare`, and by commands that join that namespace.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.command import ROOT, Finished, command_line, environment
+
+_TAG = "PROFILE_GENERATION_TEST_CLUSTER"
+_IS_ROOT = os.geteuid() == 0
+_UNSHARE = ["unshare", "--net", *([] if _IS_ROOT else ["--map-root-user"])]
+_UNSHARE += ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"]
+
+
+def why_no_namespace():
+    """None if this user can make one."""
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        return "Ray runs only in a network namespace, and unshare or nsenter is not installed"
+    done = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True)
+    if done.returncode:
+        return f"Ray runs only in a network namespace, and this user cannot make one: {done.stderr.strip()}"
+    return None
+
+
+class RayCluster:
+    """The first node that is added is the head."""
+
+    def __init__(self):
+        # Short, since Ray's sockets are in it.
+        self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
+        self._tag = secrets.token_hex(8)
+        self._env = {
+            _TAG: self._tag,
+            "HOME": str(self.folder),  # Ray keeps its token there
+            "RAY_TMPDIR": str(self.folder),
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+        self.address = None
+        # The nodes get no PYTHONPATH: a plug-in engine is found through the driver's.
+        inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "RAY_ADDRESS")}
+        self._host = subprocess.Popen(
+            [*_UNSHARE, sys.executable, "-m", __name__],
+            cwd=ROOT,
+            env=inherited | self._env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def add_node(self, gpus, env=None):
+        """Returns Ray's id of the node. `env` is for its processes, such as stand-in GPUs."""
+        answer = self._ask(add=gpus, env=env or {})
+        self.address = answer["address"]
+        self._env |= answer["env"]
+        return answer["id"]
+
+    def kill_node(self, node):
+        self._ask(kill=node)
+
+    def start(self, cwd, *arguments, address=None):
+        """A sweep in the cluster's namespace, which saves in `cwd/run`."""
+        assert self.address, "until the head is up, the namespace may not exist"
+        user = [] if _IS_ROOT else ["--user", "--preserve-credentials"]
+        enter = ["nsenter", "--target", str(self._host.pid), "--net", *user]
+        return subprocess.Popen(
+            [*enter, *command_line(*arguments, "--out", "run", "--ray", address or self.address)],
+            cwd=cwd,
+            env=environment(self._env),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def measure(self, cwd, *arguments, address=None):
+        return finished(self.start(cwd, *arguments, address=address), cwd)
+
+    def processes(self, word=""):
+        """Those of the cluster and its sweeps, with `word` in their command line."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_TAG) == self._tag and word in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def close(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._host.communicate(timeout=60)
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._host.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _ask(self, **request):
+        print(json.dumps(request), file=self._host.stdin, flush=True)
+        return json.loads(self._host.stdout.readline())
+
+
+def finished(process, cwd):
+    try:
+        stdout, stderr = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    return Finished(process.returncode, stdout, stderr, Path(cwd) / "run")
+
+
+def assert_only_loopback():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray must not see a network"
+
+
+def _serve():
+    assert_only_loopback()
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    from ray.cluster_utils import Cluster
+
+    cluster, nodes = Cluster(), {}
+    head = {"include_dashboard": False, "_system_config": {"health_check_period_ms": 500}}
+    for request in map(json.loads, sys.stdin):
+        answer = {}
+        if "add" in request:
+            before = {name: os.environ.get(name) for name in request["env"]}
+            os.environ.update(request["env"])
+            node = cluster.add_node(num_cpus=2, num_gpus=request["add"], **({} if nodes else head))
+            for name, value in before.items():
+                os.environ.pop(name) if value is None else os.environ.update({name: value})
+            nodes[node.node_id] = node
+            mode = {name: os.environ[name] for name in ["RAY_AUTH_MODE"] if name in os.environ}
+            answer = {"id": node.node_id, "address": cluster.address, "env": mode}
+        else:
+            cluster.remove_node(nodes[request["kill"]], allow_graceful=False)
+        print(json.dumps(answer), file=answers, flush=True)
+    cluster.shutdown()
+
+
+if __name__ == "__main__":
+    _serve()
