@@ -131,6 +131,10 @@ def check_server(settings: Settings) -> None:
     if settings.backend not in ("auto", "openai"):
         source = "--url" if settings.url else "--server-cmd"
         raise UsageError(f"{source} profiles a server, not --backend {settings.backend}. Leave one out.")
+    if settings.use_uvloop:
+        raise UsageError(
+            "--use-uvloop is for in-process engines: the HTTP client has its own loop. Leave it out."
+        )
     for name in ("url", "server_cmd", "header", "extra_body", "proxy"):
         if REDACTED in str(getattr(settings, name)):
             raise UsageError(f"{flag(name)} was saved without its secret ({REDACTED}). Give it again.")
@@ -195,8 +199,8 @@ def server_arguments(settings: Settings, varied: Mapping[str, Any], port: int) -
         return value if isinstance(value, str) else json.dumps(value)
 
     words = [_PLACEHOLDER.sub(fill, os.path.expanduser(w)) for w in shlex.split(settings.server_cmd or "")]
-    # On a cluster the program need only be on the nodes.
-    if not settings.ray and not shutil.which(words[0]):
+    # On a cluster the program need only be on the nodes, and a dry run starts nothing.
+    if not (settings.ray or settings.dry_run) and not shutil.which(words[0]):
         raise UsageError(f"--server-cmd: found no program '{words[0]}'. Install it, or give its full path.")
     return words
 

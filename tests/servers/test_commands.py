@@ -103,6 +103,7 @@ def test_the_shipped_comparison_gives_both_servers_the_same_limits(tmp_path, mon
         ({"backend": "openai"}, "needs a server"),
         ({"url": "h", "server_cmd": SERVE}, "Give one of them"),
         ({"url": "h", "backend": "pytorch"}, "not --backend pytorch"),
+        ({"url": "h", "extra_body": {"a": float("nan")}}, "a JSON object"),
         ({"url": "ftp://h"}, "an address such as"),
         ({"url": "h:99999"}, "an address such as"),
         ({"url": "h/v1/chat/completions", "api": "completions"}, "ends in the chat route"),
