@@ -6,20 +6,25 @@ python -m benchmarks.reach [steady] [stalls] [ceiling] [memory]
 
 import argparse
 import dataclasses
+import re
 import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from benchmarks import peers
 from profile_generation.analysis.latency import metrics
 from profile_generation.report.table import Table, figure, size
 from profile_generation.report.terminal import print_tables
+from profile_generation.runner.calibrate import ROUNDS, Probe
 from profile_generation.runner.reference_replies import MODEL, Schedule
 from profile_generation.runner.reference_truth import reference
+from profile_generation.runner.session import BOOT_SCRIPT
 from tests.support.command import CACHE, measure
 
-TOKENS, ROUNDS = 128, 3
+TOKENS = 128
 STALLING = Schedule(gap_ms=50, tokens_per_chunk=4, stall_ms=300, stall_every=8)
 HEADERS = ["first-token p99\nerror ms", "gap p99\nerror ms", "tpot p50\nerror ms", "load\ndelivered"]
 
@@ -34,7 +39,7 @@ class Errors:
     delivered: float
 
 
-def our_point(job):
+def ours(job):
     """The whole command as a user runs it, monitor included."""
     done = measure(
         job.folder, MODEL, "--url", job.url, "-c", job.streams, "-tr", job.rounds,
@@ -42,11 +47,7 @@ def our_point(job):
     )  # fmt: skip
     if done.status:
         raise RuntimeError(done.output)
-    return done.points[0]
-
-
-def ours(job):
-    found = our_point(job)["metrics"]
+    found = done.points[0]["metrics"]
     figures = found["ttft_ms"]["p99"], found["chunk_gap_ms"]["p99"], found["tpot_ms"]["p50"]
     return peers.Reported(found["requests_ok"], *figures)
 
@@ -104,13 +105,16 @@ def ceiling(arguments):
 
 
 def memory(_):
-    rows, streams = [], 64
+    rows = []
     for token_bytes in (4, 4096, 32768):
-        schedule = Schedule(gap_ms=10, token_bytes=token_bytes)
-        with reference(schedule) as server, tempfile.TemporaryDirectory() as folder:
-            point = our_point(peers.Job(server.url, streams, ROUNDS, TOKENS, Path(folder)))
-        text_bytes = point["metrics"]["output_tokens"] * token_bytes
-        rows.append([size(text_bytes), size(point["memory"]["host_peak_bytes"])])
+        with (
+            reference(Schedule(gap_ms=10, token_bytes=token_bytes)) as server,
+            Probe("http", server) as probe,
+        ):
+            measured, _ = probe.measure(64, TOKENS)
+            (worker,) = (each for each in psutil.Process().children() if str(BOOT_SCRIPT) in each.cmdline())
+            peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{worker.pid}/status").read_text())[1]
+        rows.append([size(int(measured.chunk_tokens.sum()) * token_bytes), size(int(peak_kib) * 1024)])
     return Table("Client memory for the same tokens", ["text received", "peak memory"], rows)
 
 
