@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs AIPerf and vLLM's Rust client, about 2.5 GB, into the given folder. Needs Python 3.11.
+# Installs AIPerf and vLLM's Rust client, about 2 GB, into the given folder. Needs Python 3.11.
 # Nothing is resolved, so nothing can pull in torch or CUDA.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
