@@ -10,6 +10,7 @@ from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.report.curves import Curve, curves, knee, load_of, load_words
 from profile_generation.report.sections.capacity import capacity_tables
 from profile_generation.report.sections.explain import NOTABLE_SHARE, efficiency_of, percent, stalls_of
+from profile_generation.report.sections.latency import failures_text
 from profile_generation.report.table import figure, label
 from profile_generation.store.schema.run import Point, Run
 
@@ -122,7 +123,7 @@ def _knees(all_curves: list[Curve]) -> Iterator[Finding]:
     if turning:
         yield _listing("note", "Where latency turns up.", "", turning + rising)
     elif rising:
-        yield _listing("note", "Latency has not turned up yet.", "Try a higher load.", rising)
+        yield _listing("note", "Latency has not turned up yet.", "", rising)
 
 
 def _sentence(words: str) -> str:
@@ -177,8 +178,7 @@ def _failure(point: Point) -> str:
     metrics = point.metrics
     text = f"{label(point)}: {point.status.replace('_', ' ')}"
     if metrics.requests_failed:
-        causes = ", ".join(f"{count} {cause}" for cause, count in metrics.failures.items())
-        text += f", {metrics.requests_ok} requests succeeded and {metrics.requests_failed} failed ({causes})"
+        text += f", requests: {metrics.requests_ok} succeeded, {metrics.requests_failed} failed ({failures_text(point)})"
     return f"{text} – {point.error}" if point.error else text
 
 

@@ -147,6 +147,9 @@ def test_two_hundred_points(browser, tmp_path):
         assert page.locator("#point option").count() == len(column(page, 1)) == 200
         assert page.locator("#chart-throughput .scatterlayer .point").count() == 200
         assert page.evaluate("document.documentElement.scrollWidth") <= 1280
+        page.select_option("#curve", label="512→8")
+        page.wait_for_selector("body[aria-busy=false]")
+        assert page.locator("#chart-tail-itl_ms .js-line").count() == 10
     assert (tmp_path / "report.html").stat().st_size < 10e6
 
 

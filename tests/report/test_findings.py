@@ -40,7 +40,7 @@ def test_a_partial_point_is_never_the_best_and_stands_beside_its_failures(tmp_pa
     add_point(run, [(None, None)], status="pending", concurrency=4)
     text = "\n".join(sentences(run))
     assert "100 output tokens/s, at c1 " in text
-    assert "c2 128→128: partial, 1 requests succeeded and 1 failed (1 http_503) – busy" in text
+    assert "c2 128→128: partial, requests: 1 succeeded, 1 failed (1 http_503) – busy" in text
     assert "1 of 3 points were not measured" in text
 
 

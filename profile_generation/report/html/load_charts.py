@@ -21,7 +21,7 @@ LATENCIES = {
 }
 #: With more points than this, names beside the markers would cover each other.
 _MOST_LABELS = 16
-_THROUGHPUT = "total throughput (output tokens/s)"
+_THROUGHPUT = "throughput, all users (output tokens/s)"
 _HOLLOW = " Hollow markers: some requests failed, or an objective was missed."
 
 
@@ -87,6 +87,7 @@ def _line(
         "mode": "lines+markers",
         "name": plot.text(curve.name or "all points"),
         "legendgroup": str(index),
+        "meta": {"curve": index},
         "x": plot.rounded([x(point) for point in curve.points], 6),
         "y": plot.rounded([y(point) for point in curve.points], 6),
         "hovertext": [_hover_name(point) for point in curve.points],
@@ -106,8 +107,10 @@ def _line(
         # An interval is about the mean of the repeats, and the marker about their pool: the ends are exact.
         pairs = [(found, y(point) or 0) for found, point in zip(intervals, curve.points)]
         trace["error_y"] = {
-            "array": plot.rounded([found and max(found.high - at, 0) for found, at in pairs]),
-            "arrayminus": plot.rounded([found and min(max(at - found.low, 0), at) for found, at in pairs]),
+            "array": plot.rounded([max(found.high - at, 0) if found else None for found, at in pairs]),
+            "arrayminus": plot.rounded(
+                [min(max(at - found.low, 0), at) if found else None for found, at in pairs]
+            ),
             "symmetric": False,
             "color": colour,
             "thickness": 1,
@@ -195,6 +198,7 @@ def _frontier(points: list[Point], speed: Callable[[Point], float | None]) -> Js
         "mode": "lines+markers",
         "name": "frontier",
         "legendrank": 2000,
+        "meta": {"curve": None},
         "x": plot.rounded([x for line in lines for x, _ in line], 6),
         "y": plot.rounded([y for line in lines for _, y in line], 6),
         "line": {"color": "--halo", "width": 9},
@@ -231,7 +235,8 @@ def _percentiles(index: int, curve: Curve, name: str) -> Iterator[Json]:
         return _line(index, curve, load_of, value, f"{statistic} %{{y:,.4~r}} ms", figure_name)
 
     yield line("p50")
-    tail = line("p99") | {"showlegend": False}
+    tail = line("p99")
+    tail["showlegend"] = False
     tail["line"] |= {"dash": "dot", "width": 1.5}
     counts = [getattr(point.metrics, name) for point in curve.points]
     tail["hovertext"] = [f"{words}, {each.count:,} samples" for words, each in zip(tail["hovertext"], counts)]

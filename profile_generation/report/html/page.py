@@ -50,6 +50,7 @@ def write_html(run: Run) -> list[str]:
         "report.html",
         title=run.settings.get("model") or "Profile",
         run=run,
+        curves=all_curves,
         simulated=simulated,
         setup=summary.setup(run),
         tiles=summary.tiles(run),

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+
+from profile_generation.store.recording import Floats
 
 Json = dict[str, Any]
 PALETTE_SIZE = 7
@@ -46,7 +47,7 @@ def symbol(index: int) -> str:
     return _SYMBOLS[index % len(_SYMBOLS)]
 
 
-def rounded(values: ArrayLike, digits: int = 4) -> list[float]:
+def rounded(values: Sequence[float | None] | Floats, digits: int = 4) -> list[float]:
     """To significant digits, which is all that a chart shows. NaN becomes null in JSON."""
     return [float(f"{value:.{digits}g}") for value in np.asarray(values, np.float64).tolist()]
 

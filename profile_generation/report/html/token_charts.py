@@ -137,7 +137,7 @@ def _traces(lines: list[tuple[Point, tuple[Floats, Floats]]], curves: list[Curve
                 "legendgroup": str(index),
                 "legendrank": index,
                 "showlegend": depth == 1,
-                "meta": {"point": point.id, "name": name},
+                "meta": {"point": point.id, "name": name, "curve": place[point.id][0]},
                 "x": plot.rounded(x, 6),
                 "y": plot.rounded(y),
                 "opacity": round(0.25 + 0.75 * depth, 2),

@@ -2,6 +2,7 @@
 (() => {
   const data = JSON.parse(document.getElementById("data").textContent);
   const picker = document.getElementById("point");
+  const filter = document.getElementById("curve");
   const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
   // A copy in which each colour that names a CSS variable has its value.
@@ -23,18 +24,16 @@
     exponentformat: "none",
     title: { standoff: 10, font: { size: 12 } },
   };
-  const watermark = {
-    name: "simulated",
+  // On each chart, so that a picture of one still says it.
+  const watermark = (chart) => ({
     text: "simulated",
     xref: "paper",
     yref: "paper",
     x: 1,
-    y: 0,
-    yshift: -28,
-    yanchor: "top",
+    ...(chart.wide ? { y: 1, yshift: 10, yanchor: "bottom" } : { y: 0, yshift: -28, yanchor: "top" }),
     showarrow: false,
     font: { color: "--warning", size: 11 },
-  };
+  });
   const template = {
     layout: {
       paper_bgcolor: "--card",
@@ -56,15 +55,15 @@
       modebar: { bgcolor: "--card", color: "--line", activecolor: "--text" },
       xaxis: { ...axis, showline: true },
       yaxis: axis,
-      // On each chart, so that a picture of one still says it.
-      annotations: data.simulated ? [watermark] : [],
     },
   };
 
   async function draw(element, chart) {
     const fresh = !element.data;
-    const traces = themed(chart.traces);
-    const layout = themed({ ...chart.layout, template, height: chart.height_px });
+    const wanted = ({ meta }) => !filter?.value || !meta || String(meta.curve) === filter.value;
+    const traces = themed(chart.traces.filter(wanted));
+    const annotations = data.simulated ? [watermark(chart)] : [];
+    const layout = themed({ ...chart.layout, annotations, template, height: chart.height_px });
     element.style.height = `${chart.height_px}px`;
     await Plotly.react(element, traces, layout, {
       responsive: true,
@@ -105,6 +104,7 @@
     if (data.timelines.some(({ id }) => id === data.first)) picker.value = data.first;
     picker.addEventListener("change", drawTimeline);
   }
+  filter?.addEventListener("change", drawAll);
   addEventListener("themechange", drawAll);
   drawAll();
 })();
