@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import resource
 import time
 
 from profile_generation.errors import UsageError
 from profile_generation.model.files import model_file
 from profile_generation.model.tokenizer import Tokenizer, load_tokenizer
+from profile_generation.worker.descriptors import raise_file_limit
 from profile_generation.worker.engines.openai.clock import Clock
 from profile_generation.worker.engines.openai.dial import find_address
 from profile_generation.worker.engines.openai.gauges import polling, read_gauges
@@ -30,13 +30,12 @@ from profile_generation.worker.recorder import Recorder
 _REACH_TIMEOUT_S = 8.0
 #: For the interpreter's own files, the parent's channel and /metrics.
 _SPARE_FILES = 32
-_MOST_FILES = 1 << 20
 
 
 class ServerDriver:
     def __init__(self, load: Load, clock: Clock | None = None) -> None:
         self._load, self._options = load, ClientOptions(**load.options)
-        self._file_limit = _raise_file_limit()
+        self._file_limit = raise_file_limit()
         endpoint = self._options.endpoint
         try:
             address = find_address(endpoint, _REACH_TIMEOUT_S)
@@ -139,12 +138,3 @@ class ServerDriver:
                 if self._options.tokenizer:
                     raise InputError(str(error)) from None
         return None, None
-
-
-def _raise_file_limit() -> int:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-        return wanted
-    return soft
