@@ -1,6 +1,7 @@
 """Ten million tokens: the size of report.html, and its time against loading and sorting the arrays.
 
-The recordings are synthetic. Exits 1 if a page reaches 10 MB or takes over five times as long.
+The recordings are synthetic, and times are CPU seconds of one thread.
+Exits 1 if a page reaches 10 MB or takes over five times as long.
 """
 
 import sys
@@ -28,9 +29,9 @@ def load_and_sort(folder):
 
 
 def seconds(work):
-    start = time.perf_counter()
+    start = time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def measure(folder, points, sessions, rounds, tokens):

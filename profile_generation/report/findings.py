@@ -151,7 +151,7 @@ def _stalls(run: Run) -> Iterator[Finding]:
         "note",
         "Stalls",
         f"take {'up to ' if len(stalled) > 1 else ''}{percent(stalls.share_of_decode)} of the decode time, "
-        f"at {label(point)}. That time goes {split} (inferred from overlap).",
+        f"at {label(point)}. Inferred from overlap, that time goes {split}.",
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from profile_generation.analysis.explain.gaps import split_gaps
 from profile_generation.analysis.explain.stalls import attribute
+from profile_generation.analysis.latency import NS_PER_MS
 from profile_generation.analysis.point import load_evidence
 from profile_generation.report.counters import counters
 from profile_generation.report.sections.explain import CAUSE_NAMES
@@ -35,8 +36,8 @@ class _Event(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
     pid: int
     tid: int
-    ts: float
-    dur: float | None = None
+    ts: int
+    dur: int | None = None
     args: dict[str, Any] | None = None
 
 
@@ -70,7 +71,7 @@ def _events(
     yield from _requests(recording, pid)
     yield from _chunks(recording, samples, pid, chunks)
     for counter in counters(recording, samples):
-        for time_us, value in zip(_us(counter.times_ns - recording.start_ns), counter.values.tolist()):
+        for time_us, value in zip(_us(recording, counter.times_ns), counter.values.tolist()):
             yield _Event("C", counter.name, pid, 0, time_us, args={counter.unit: value})
 
 
@@ -79,9 +80,10 @@ def _thread(pid: int, session: int) -> int:
     return (pid << 17) % 2**31 + session
 
 
-def _us(values_ns: Ints) -> list[float]:
-    values_us: list[float] = (values_ns / 1e3).tolist()
-    return values_us
+def _us(recording: Recording, times_ns: Ints) -> list[int]:
+    """Whole numbers, since fractions could round neighbours into an overlap, and slices must nest."""
+    times_us: list[int] = ((times_ns - recording.start_ns) // 1000).tolist()
+    return times_us
 
 
 def _requests(recording: Recording, pid: int) -> Iterator[_Event]:
@@ -89,24 +91,26 @@ def _requests(recording: Recording, pid: int) -> Iterator[_Event]:
     sent_ns, answered = recording.request_sent_ns, recording.request_chunks > 0
     first_ns = sent_ns.copy()
     first_ns[answered] = recording.chunk_ns[recording.first_chunk[answered]]
-    for session, outcome, cause, begin_us, whole_us, prefill_us, late_us, prompt, output in zip(
+    for session, outcome, cause, begin_us, first_us, end_us, late_ms, prompt, output in zip(
         recording.request_session.tolist(),
         recording.request_outcome.tolist(),
         recording.request_cause.tolist(),
-        _us(sent_ns - recording.start_ns),
-        _us(recording.request_end_ns - sent_ns),
-        _us(first_ns - sent_ns),
-        _us(sent_ns - recording.request_start_ns),
+        _us(recording, sent_ns),
+        _us(recording, first_ns),
+        _us(recording, recording.request_end_ns),
+        ((sent_ns - recording.request_start_ns) / NS_PER_MS).tolist(),
         recording.request_prompt_tokens.tolist(),
         recording.request_output_tokens.tolist(),
     ):
         thread = _thread(pid, session)
-        details = {"prompt_tokens": prompt, "output_tokens": output, "late_ms": late_us / 1e3}
+        details = {"prompt_tokens": prompt, "output_tokens": output, "late_ms": late_ms}
         if cause:
             details["cause"] = cause
-        yield _Event("X", _OUTCOMES.get(outcome, "request"), pid, thread, begin_us, whole_us, details)
+        yield _Event(
+            "X", _OUTCOMES.get(outcome, "request"), pid, thread, begin_us, end_us - begin_us, details
+        )
         if recording.streamed and output:
-            yield _Event("X", "prefill", pid, thread, begin_us, prefill_us)
+            yield _Event("X", "prefill", pid, thread, begin_us, first_us - begin_us)
 
 
 def _slowest_gaps(recording: Recording, most: int) -> tuple[Ints, int]:
@@ -127,20 +131,12 @@ def _chunks(recording: Recording, samples: Samples | None, pid: int, chunks: Int
     if gaps := split_gaps(recording):
         for cause, which in attribute(gaps, samples).by_main_cause().items():
             names[np.isin(chunks, gaps.chunk[which], assume_unique=True)] = f"stall: {CAUSE_NAMES[cause]}"
-    begin_ns = recording.chunk_ns[chunks - 1]
-    for name, session, begin_us, gap_us, tokens in zip(
+    for name, session, begin_us, end_us, tokens in zip(
         names.tolist(),
         recording.request_session[np.searchsorted(recording.last_chunk, chunks)].tolist(),
-        _us(begin_ns - recording.start_ns),
-        _us(recording.chunk_ns[chunks] - begin_ns),
+        _us(recording, recording.chunk_ns[chunks - 1]),
+        _us(recording, recording.chunk_ns[chunks]),
         recording.chunk_tokens[chunks].tolist(),
     ):
-        yield _Event(
-            "X",
-            name,
-            pid,
-            _thread(pid, session),
-            begin_us,
-            gap_us,
-            {"tokens": tokens} if tokens > 1 else None,
-        )
+        details = {"tokens": tokens} if tokens > 1 else None
+        yield _Event("X", name, pid, _thread(pid, session), begin_us, end_us - begin_us, details)
