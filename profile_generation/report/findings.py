@@ -66,9 +66,9 @@ def _names(points: Sequence[Point]) -> str:
 def _capacity(run: Run) -> Iterator[Finding]:
     for table in capacity_tables(run):
         (_, answer), *rest = table.rows
-        text = " ".join([f"{answer}.", *(_sentence(f"{name}: {value}") for name, value in rest)])
+        lines = [f"{name}: {value}" for name, value in rest]
         found = run.capacity and run.capacity.outcome in ("found", "upper_bound")
-        yield Finding("good" if found else "bad", "Capacity:", text)
+        yield Finding("good" if found else "bad", "Capacity:", f"{answer}.", lines)
 
 
 def _best(run: Run) -> Iterator[Finding]:

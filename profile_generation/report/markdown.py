@@ -19,8 +19,8 @@ def escape(text: str) -> str:
 
 
 def numeric_columns(table: Table) -> list[bool]:
-    """The columns to align right: each of their cells is empty or begins with a number."""
-    return [all(_NUMERIC.match(row[i]) for row in table.rows) for i in range(len(table.headers))]
+    """The columns to align right: those after the first whose cells are empty or begin with a number."""
+    return [i > 0 and all(_NUMERIC.match(row[i]) for row in table.rows) for i in range(len(table.headers))]
 
 
 def markdown(tables: Iterable[Table]) -> str:

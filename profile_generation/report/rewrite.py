@@ -32,7 +32,7 @@ def rewrite(run: Run) -> list[str]:
 def _document(run: Run, damaged: list[str]) -> str:
     bullets = []
     for finding in findings(run, damaged):
-        bullets.append(f"- **{escape(finding.lead)}** {escape(finding.text)}")
+        bullets.append(f"- **{escape(finding.lead)}** {escape(finding.text)}".rstrip())
         bullets += [f"  - {escape(detail)}" for detail in finding.lines + finding.details]
     title = f"# {escape(run.settings.get('model') or 'Profile')}"
     blocks = [title, simulated_notice(run), "\n".join(bullets), markdown(sections.tables(run))]

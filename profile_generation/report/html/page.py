@@ -19,6 +19,7 @@ from profile_generation.report.html.plot import Chart
 from profile_generation.report.html.timeline import timeline
 from profile_generation.report.markdown import numeric_columns
 from profile_generation.report.table import Table
+from profile_generation.settings.config import command_line, settings_of
 from profile_generation.store.files import write_text
 from profile_generation.store.schema.run import Run
 
@@ -61,7 +62,7 @@ def write_html(run: Run) -> list[str]:
         timelines=timelines,
         left_out=left_out,
         tables=sections.tables(run),
-        command=summary.reproducing_command(run),
+        command=command_line(settings_of(run.command, run.settings, run.given)),
         settings=summary.settings_tables(run),
         # Inside a script element only "<" can end the data.
         data=msgspec.json.encode(data).decode().replace("<", "\\u003c"),

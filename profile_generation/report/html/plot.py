@@ -78,9 +78,7 @@ def values_of(traces: Iterable[Json], key: str) -> list[float]:
 def limit_line(along: str, value: float, words: str) -> Json:
     """A dashed line across the whole chart, at `value` on the axis `along`."""
     across = "y" if along == "x" else "x"
-    place = {"textposition": "start"}
-    if along == "x":
-        place = {"textposition": "end", "xanchor": "left", "yanchor": "top"}
+    place = {"textposition": "start", "xanchor": "left", "yanchor": "bottom"}
     return {
         "type": "line",
         f"{along}0": value,

@@ -6,10 +6,8 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 
-from profile_generation.errors import UsageError
 from profile_generation.report.findings import fastest
 from profile_generation.report.table import Table, figure, label, size
-from profile_generation.settings.config import command_line, settings_of
 from profile_generation.settings.option import flag
 from profile_generation.store.schema.run import Run
 
@@ -57,17 +55,9 @@ def setup(run: Run) -> dict[str, str]:
         "System": _distinct(machine.platform for machine in machines),
         "Python": [run.environment.python],
         "Profiler": [run.environment.version],
-        "Started": [run.environment.started],
+        "Started": [run.environment.started.replace("T", " ", 1)],
     }
     return {name: "; ".join(values) for name, values in facts.items() if any(values)}
-
-
-def reproducing_command(run: Run) -> str | None:
-    """None for settings that this release does not take, such as those of a later one."""
-    try:
-        return command_line(settings_of(run.command, run.settings, run.given))
-    except UsageError:
-        return None
 
 
 def settings_tables(run: Run) -> list[Table]:

@@ -59,9 +59,9 @@ def _positions(recording: Recording) -> Ints:
 def _by_position(positions: Ints, itl_ms: Floats, steps: int) -> tuple[tuple[Floats, Floats], ...]:
     if not len(positions):
         return ((np.empty(0), np.empty(0)),) * 2
-    slowest_ms = np.full(positions.max() + 1, -1.0)
+    slowest_ms = np.full(positions.max() + 1, -np.inf)
     np.maximum.at(slowest_ms, positions, itl_ms)
-    seen = np.flatnonzero(slowest_ms >= 0)
+    seen = np.flatnonzero(np.isfinite(slowest_ms))
     stretches = np.array_split(seen, min(steps, len(seen)))
     worst = np.array([stretch[slowest_ms[stretch].argmax()] for stretch in stretches])
     if len(positions) > steps * _SAMPLE_PER_STEP:
