@@ -15,6 +15,30 @@ from tests.support.command import ROOT
 STAND_IN_SMI = """#!/bin/sh
 awk '$1 == "gpu0.used" { used = $2 } END { printf "%s, %%d\\n", used / 1048576 }' "$FAKE_NVML_STATE"
 """
+#: The few calls that the probe makes, allocating on the stand-in GPU beside a context of 400 MiB.
+STAND_IN_TORCH = """
+import os, sys, weakref
+from tests.support.nvml import Driver
+
+cuda, uint8, levels = sys.modules[__name__], None, [0]
+synchronize = empty_cache = lambda: None
+memory_reserved = lambda: levels[-1]
+Driver().add(0, 400 << 20, os.getpid())
+
+def reserve(size):
+    levels.append(levels[-1] + size)
+    Driver().add(0, size, os.getpid())
+
+class ones:
+    def __init__(self, size, dtype, device):
+        reserve(size)
+        if len(levels) > 2:
+            weakref.finalize(self, reserve, -size)
+
+def max_memory_reserved():
+    reserve(-levels[-1] - (400 << 20))  # the probe's last call: a real driver would free all this at exit
+    return max(levels)
+"""
 
 
 def point(peak_mib):
@@ -71,17 +95,19 @@ def test_nvidia_smis_rows_are_read_and_those_without_a_number_left_out(used_mib,
     assert parse_smi(text) == {uuid: used * MIB for uuid, used in used_mib.items()}
 
 
-def test_a_whole_check_on_a_stand_in_gpu(driver, tmp_path, monkeypatch):
+def test_the_probes_whole_check_on_a_stand_in_gpu(driver, tmp_path, monkeypatch):
     smi = tmp_path / "nvidia-smi"
     smi.write_text(STAND_IN_SMI % nvml.uuid(0))
     smi.chmod(0o755)
+    (tmp_path / "torch.py").write_text(STAND_IN_TORCH)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    grid = ["model", "--backend", nvml.GPU_ENGINE, "-c", 1, "-pt", 8, "-ct", 400]
-    good, _ = gpu_check.check_run(tmp_path / "good", grid)
-    bad, _ = gpu_check.check_run(tmp_path / "bad", [*grid, "--gpus", 99])
-    assert [check.passed for check in good + bad] == [True, True, False]
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
+    good = gpu_check.check_probe(tmp_path)
+    bad, _ = gpu_check.check_run(tmp_path / "bad", ["model", "--backend", "simulated", "--gpus", 99])
     text = gpu_check.report(Survey("550.54"), {"good": good, "bad": bad})
-    assert "ours 66,355 MiB, theirs 66,355 MiB" in text and "FAIL the run: exit status 2" in text
+    assert [check.passed for check in good + bad] == [True] * 4 + [False], text
+    assert "nvidia-smi: ours 1,936 MiB, theirs 1,936 MiB" in text
+    assert "torch: ours 1,024 MiB, theirs 1,024 MiB" in text and "FAIL the run: exit status 2" in text
 
 
 def test_without_a_gpu_it_says_so_and_does_not_pass(driver):
