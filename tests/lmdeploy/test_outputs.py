@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from profile_generation.worker.engines.lmdeploy import readings
 from profile_generation.worker.engines.lmdeploy.outputs import OutputReader
-from profile_generation.worker.engines.lmdeploy.releases import NEWEST, parse_release, rules_for
+from profile_generation.worker.engines.lmdeploy.releases import NEWEST, Rules, parse_release, rules_for
 from profile_generation.worker.failures import RequestError
 from profile_generation.worker.request import Request
 
@@ -24,6 +24,10 @@ def output(shape, status, ids):
     return SimpleNamespace(status=status, token_ids=ids, num_token=len(ids))
 
 
+def reader_of(shape):
+    return OutputReader(Rules(output=shape), "1")
+
+
 def cause(action, *arguments):
     with pytest.raises(RequestError) as error:
         action(*arguments)
@@ -32,7 +36,7 @@ def cause(action, *arguments):
 
 @given(st.sampled_from(["tuple", "cumulative", "incremental"]), st.lists(st.lists(st.integers(0, 99))))
 def test_each_token_is_passed_on_once_also_from_a_reused_list(shape, chunks):
-    reader, reused, seen = OutputReader(shape, "1"), [], []
+    reader, reused, seen = reader_of(shape), [], []
     for chunk in chunks:
         reused += chunk
         seen.append(
@@ -42,13 +46,13 @@ def test_each_token_is_passed_on_once_also_from_a_reused_list(shape, chunks):
 
 
 def test_an_earlier_state_after_a_later_one_adds_nothing():
-    reader = OutputReader("cumulative", "1")
+    reader = reader_of("cumulative")
     seen = [reader.new_tokens(output("cumulative", Status.SUCCESS, [*range(n)])) for n in (3, 2, 4)]
     assert seen == [[0, 1, 2], 0, [3]]
 
 
 def test_a_withheld_stop_word_still_counts():
-    assert OutputReader("tuple", "1").new_tokens((Status.FINISH, [5], 2)) == 2
+    assert reader_of("tuple").new_tokens((Status.FINISH, [5], 2)) == 2
 
 
 @pytest.mark.parametrize(
@@ -64,12 +68,12 @@ def test_a_withheld_stop_word_still_counts():
     ],
 )
 def test_an_output_that_is_not_understood_is_never_a_count(shape, yielded):
-    assert cause(OutputReader(shape, "1").new_tokens, yielded) == "unknown_output"
+    assert cause(reader_of(shape).new_tokens, yielded) == "unknown_output"
 
 
 def test_a_bad_status_and_a_missing_finish_are_named():
-    assert cause(OutputReader("tuple", "1").new_tokens, (Status.NO_QUEUE, [], 0)) == "NO_QUEUE"
-    assert cause(OutputReader("tuple", "1").conclude, Request(0, 0, [1], 1)) == "no_finish"
+    assert cause(reader_of("tuple").new_tokens, (Status.NO_QUEUE, [], 0)) == "NO_QUEUE"
+    assert cause(reader_of("tuple").conclude, Request(0, 0, [1], 1)) == "no_finish"
 
 
 def test_queueing_and_drafts_are_kept_and_a_repeated_yield_is_not_counted_again():
@@ -79,7 +83,7 @@ def test_queueing_and_drafts_are_kept_and_a_repeated_yield_is_not_counted_again(
     metrics = SimpleNamespace(
         engine_events=events, spec_info={"num_draft_tokens": 3, "num_accepted_tokens": 1}
     )
-    reader, request = OutputReader("incremental", "1"), Request(0, 0, [1], 4)
+    reader, request = reader_of("incremental"), Request(0, 0, [1], 4)
     for status, ids in ((Status.SUCCESS, [1, 2]), (Status.SUCCESS, []), (Status.FINISH, [3, 4])):
         reader.new_tokens(SimpleNamespace(status=status, token_ids=ids, req_metrics=metrics))
     reader.conclude(request)

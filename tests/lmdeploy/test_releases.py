@@ -86,7 +86,7 @@ def test_a_release_streams_cancels_and_fails_by_name(tmp_path, version, backend)
         records, _ = run(session, *cancelled, turn(3, 24))
         assert [r.outcome for r in records] == [CANCELLED] * 3 + [OK]
         began_ns = records[0].start_ns
-        records, series = run(session, *(turn(n, 24) for n in range(4)))
+        records, series = run(session, *(turn(n, 16, 4) for n in range(4)))
         assert [r.outcome for r in records] == [OK] * 4
         assert max(r.end_ns for r in records) - began_ns < 900 * STEP_MS * 1e6
         # Ended sessions gave their blocks back: there is one for each of these four, and one that is reserved.

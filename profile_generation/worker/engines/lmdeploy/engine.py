@@ -10,7 +10,7 @@ import os
 import time
 from typing import Any, AsyncIterator, Iterator
 
-from profile_generation.worker.engines.lmdeploy import environment, loading, log, readings
+from profile_generation.worker.engines.lmdeploy import environment, loading, log, readings, remote_code
 from profile_generation.worker.engines.lmdeploy.flags import (
     CONFIG_CLASSES,
     SPECULATIVE_CLASS,
@@ -47,20 +47,24 @@ class _Adapter:
         self._configs = loading.build_configs(backend, options)
         self._config = self._configs[CONFIG_CLASSES[backend]]
         folder = loading.model_folder(model, self._config)
-        self._tokenizer = loading.load_tokenizer(model, folder, rules, trusted)
-        try:
-            self._engine = loading.load_engine(backend, folder, self._configs, self._tokenizer, trusted)
-        except SystemExit as error:
-            raise RuntimeError(
-                f"lmdeploy's check of its environment and settings ended in SystemExit({error.code!r}): "
-                f"{self._log.reason()}. `profile-generation doctor` shows what is installed"
-            ) from error
+        with contextlib.nullcontext() if trusted else remote_code.refused(model, folder, rules):
+            self._tokenizer = loading.load_tokenizer(model, folder, trusted)
+            self._engine = self._load_engine(folder, trusted)
         self._fixed_memory = readings.fixed_memory(self._engine, self._config)
         self._context_limit = readings.reach(self._engine, "max_session_len") or self._config.session_len
         self._idle_instances: collections.deque[Any] = collections.deque()
         # A tokenizer may know more ids than the model has rows for, and the other way round.
         model_rows = readings.reach(self._engine, "model_config.vocab_size", "_vocab_size")
         self.vocab_size = min(self._tokenizer.vocab_size, model_rows or self._tokenizer.vocab_size)
+
+    def _load_engine(self, folder: str, trusted: bool) -> Any:
+        try:
+            return loading.load_engine(self._backend, folder, self._configs, self._tokenizer, trusted)
+        except SystemExit as error:
+            raise RuntimeError(
+                f"lmdeploy's check of its environment and settings ended in SystemExit({error.code!r}): "
+                f"{self._log.reason()}. `profile-generation doctor` shows what is installed"
+            ) from error
 
     def info(self) -> dict[str, Any]:
         settings = readings.resolved_settings(self._engine, self._config)
@@ -149,7 +153,7 @@ class _Adapter:
 class _OnThreads(_Adapter):
     def stream_infer(self, request: Request) -> Iterator[list[int] | int]:
         call, instance = self._call(request), self._instance()
-        reader = OutputReader(self._rules.output, self._version)
+        reader = OutputReader(self._rules, self._version)
         stream = instance.stream_infer(**call)
         try:
             for output in stream:
@@ -173,7 +177,7 @@ class _OnThreads(_Adapter):
 class _OnLoop(_Adapter):
     async def stream_infer(self, request: Request) -> AsyncIterator[list[int] | int]:
         call, instance = self._call(request), self._instance()
-        reader = OutputReader(self._rules.output, self._version)
+        reader = OutputReader(self._rules, self._version)
         stream = instance.async_stream_infer(**call)
         try:
             async for output in stream:

@@ -65,7 +65,7 @@ _FP8_CACHE = {"pytorch": Span((0, 14, 0))}
 _VALUES: dict[tuple[str, object], dict[str, Span]] = {
     ("quant_policy", 16): _FP8_CACHE,
     ("quant_policy", 17): _FP8_CACHE,
-    ("quant_policy", 42): _both((0, 13, 0)),
+    ("quant_policy", 42): {"pytorch": Span((0, 13, 0))},
     ("communicator", "cuda-ipc"): {"turbomind": Span((0, 10, 0))},
     ("dtype", "float32"): {},
     ("device", "cpu"): {},

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import inspect
-import json
 import os
 from typing import Any
 
@@ -14,10 +13,7 @@ from profile_generation.worker.engines.lmdeploy.flags import (
     SPECULATIVE_CLASS,
     by_config_class,
 )
-from profile_generation.worker.engines.lmdeploy.releases import Rules
 from profile_generation.worker.failures import InputError, describe
-
-_NEEDS_TRUST = "the model '{}' comes with its own Python code. If you trust it, add --trust-remote-code."
 
 
 def build_configs(backend: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -79,8 +75,7 @@ def model_folder(model: str, config: Any) -> str:
         ) from error
 
 
-def load_tokenizer(model: str, folder: str, rules: Rules, trust_remote_code: bool) -> Any:
-    """This is the first step that could run a model's own code, so it is where that is refused."""
+def load_tokenizer(model: str, folder: str, trust_remote_code: bool) -> Any:
     from lmdeploy.tokenizer import Tokenizer
 
     converted = os.path.join(folder, "triton_models", "tokenizer")  # the output of `lmdeploy convert`
@@ -90,24 +85,7 @@ def load_tokenizer(model: str, folder: str, rules: Rules, trust_remote_code: boo
         raise InputError(
             f"the model folder '{model}' has no config.json. Give a Hugging Face model's folder."
         )
-    if rules.always_runs_remote_code and not trust_remote_code and _names_own_code(folder):
-        raise InputError(_NEEDS_TRUST.format(model))
-    try:
-        return Tokenizer(folder, **_taken(Tokenizer, trust_remote_code=trust_remote_code))
-    except Exception as error:
-        if not trust_remote_code and ("trust_remote_code" in str(error) or _names_own_code(folder)):
-            raise InputError(_NEEDS_TRUST.format(model)) from error
-        raise
-
-
-def _names_own_code(folder: str) -> bool:
-    for name in ("config.json", "tokenizer_config.json"):
-        path = os.path.join(folder, name)
-        if os.path.isfile(path):
-            with open(path, encoding="utf-8-sig") as file:
-                if json.load(file).get("auto_map"):
-                    return True
-    return False
+    return Tokenizer(folder, **_taken(Tokenizer, trust_remote_code=trust_remote_code))
 
 
 def load_engine(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from profile_generation.worker.engines.lmdeploy.releases import Rules
 from profile_generation.worker.failures import RequestError
 from profile_generation.worker.request import Request
 
@@ -19,8 +20,8 @@ def status_error(name: str) -> RequestError:
 
 
 class OutputReader:
-    def __init__(self, shape: str, version: str) -> None:
-        self._shape, self._version = shape, version
+    def __init__(self, rules: Rules, version: str) -> None:
+        self._shape, self._counts_cached, self._version = rules.output, rules.counts_cached_tokens, version
         self._tokens = 0
         self._facts: dict[str, float] = {}
         #: The engine has given its last status, good or bad.
@@ -69,7 +70,7 @@ class OutputReader:
             if 0 < times.get("QUEUED", 0) <= times.get("SCHEDULED", 0):
                 facts["queue_ms"] = (times["SCHEDULED"] - times["QUEUED"]) * 1e3
         cached = getattr(metrics, "cached_tokens", None)
-        if cached is not None:
+        if cached is not None and self._counts_cached:
             facts["cached_tokens"] = max(cached, facts.get("cached_tokens", 0))
         draft = getattr(metrics, "spec_info", None)
         if draft:

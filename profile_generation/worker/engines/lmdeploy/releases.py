@@ -31,6 +31,8 @@ class Rules:
     profiler_hooks: bool = False
     #: The block counts of `get_schedule_metrics()` describe the KV pool.
     counts_blocks: bool = False
+    #: It fills in `cached_tokens`, which otherwise is absent or always 0.
+    counts_cached_tokens: bool = False
     #: It sleeps this long before it delivers each step's tokens.
     delivery_delay_ms: int = 0
 
@@ -47,8 +49,9 @@ _CHANGES: tuple[tuple[Release, tuple[str, ...], dict[str, Any]], ...] = (
     ((0, 10, 0), ("turbomind",), {"counts_blocks": True, "refuses_long_prompts": True}),
     ((0, 10, 2), BACKENDS, {"output": "incremental"}),
     ((0, 13, 0), BACKENDS, {"always_runs_remote_code": False}),
+    ((0, 14, 0), ("pytorch",), {"counts_cached_tokens": True}),
     ((0, 15, 0), ("pytorch",), {"caller_ends_session": False}),
-    ((0, 15, 0), ("turbomind",), {"counts_blocks": False}),
+    ((0, 15, 0), ("turbomind",), {"counts_blocks": False, "counts_cached_tokens": True}),
 )
 
 
