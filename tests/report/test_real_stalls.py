@@ -1,9 +1,7 @@
-import numpy as np
-
 from profile_generation.analysis.explain.gaps import split_gaps
 from profile_generation.analysis.explain.stalls import attribute
 from tests.support.command import measure
-from tests.support.long_prompt import LONG_PROMPT_TOKENS, long_prompt_in_mid_decode
+from tests.support.long_prompt import during_long_prompts, long_prompt_in_mid_decode
 from tests.support.stalling import STALL_S
 
 
@@ -24,10 +22,6 @@ def test_transformers_stalls_for_a_long_prompt_and_that_is_named_as_the_cause(tm
     recording = long_prompt_in_mid_decode(tmp_path)
     assert recording.ok.all()
     gaps = split_gaps(recording)
-    # A busy machine adds stalls of its own, so only those that end while a long prompt is read are judged.
-    during = np.zeros(len(gaps.chunk), bool)
-    for long in np.flatnonzero(recording.request_prompt_tokens == LONG_PROMPT_TOKENS):
-        first_ns = recording.chunk_ns[recording.first_chunk[long]]
-        during |= (gaps.end_ns > recording.request_sent_ns[long]) & (gaps.begin_ns < first_ns)
+    during = during_long_prompts(gaps)
     assert gaps.lost_ns[during].sum() > 3 * 5 * gaps.typical_ns
     assert attribute(gaps, None).lost_ns["prefill"][during].sum() > 0.5 * gaps.lost_ns[during].sum()

@@ -2,6 +2,8 @@
 
 import random
 
+import numpy as np
+
 from profile_generation.runner.session import Session
 from profile_generation.settings.settings import make_settings
 from profile_generation.store.recording import from_result
@@ -35,3 +37,12 @@ def long_prompt_in_mid_decode(folder):
         return from_result(session.run(plan(160, 2)))
     finally:
         session.close()
+
+
+def during_long_prompts(gaps):
+    """The slow gaps that were provoked. A busy machine adds others of its own."""
+    recording, during = gaps.recording, np.zeros(len(gaps.chunk), bool)
+    for long in np.flatnonzero(recording.request_prompt_tokens == LONG_PROMPT_TOKENS):
+        first_ns = recording.chunk_ns[recording.first_chunk[long]]
+        during |= (gaps.end_ns > recording.request_sent_ns[long]) & (gaps.begin_ns < first_ns)
+    return during
