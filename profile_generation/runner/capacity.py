@@ -19,12 +19,13 @@ def bounding_specs(variant: Variant) -> list[PointSpec]:
     return Probes(variant).bounds()
 
 
-def search(variant: Variant) -> Run:
+def search(settings: Settings, variant: Variant) -> Run:
+    """`settings` are saved as the user gave them; the variant's, with the backend resolved, are measured."""
     probes = Probes(variant)
     bounds = probes.bounds()
     for _, message in bounds[0].warnings:
         note(f"warning: {message}")
-    with open_sweep(variant.settings, [], largest=bounds) as sweep:
+    with open_sweep(settings, [], largest=bounds) as sweep:
         saved = {point.id: point for point in sweep.run.points}
         # Where nothing ever worked, a resume is a retry after mending the cause.
         worked = any(point.status == "ok" for point in saved.values())

@@ -36,7 +36,7 @@ def measure(settings: Settings) -> Run:
         if settings.command == "capacity":
             from profile_generation.runner.capacity import search
 
-            return search(variants[0])
+            return search(settings, variants[0])
         specs = plan_points(variants)
         with _runner(settings, specs) as run_jobs, open_sweep(settings, specs) as sweep:
             jobs = sweep.jobs(specs)
