@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 import itertools
 import select
-import time
 from collections.abc import Callable
 from time import monotonic_ns
 
@@ -15,8 +14,6 @@ READ, WRITE = select.POLLIN, select.POLLOUT  # epoll's numbers are the same
 #: Reads and timers take turns in batches of this size, so that neither keeps the other waiting.
 _BATCH = 32
 _LAG_WINDOW_NS = 100_000_000
-#: With this many sockets, pausing between rounds saves most of the cost of waking for every chunk.
-_MANY_SOCKETS, _PAUSE_NS = 256, 500_000
 _SELECT_FD_LIMIT = 1024
 
 
@@ -58,17 +55,15 @@ class Loop:
         timers, handlers, step_ns = self._timers, self._handlers, self.clock.step_ns
         self.lag_ns = 0
         self.every(_LAG_WINDOW_NS, self._note_lag)
-        drained = False
         while not finished():
-            ready = self._wait(timers[0][0] - monotonic_ns(), drained)
-            drained = len(ready) < _BATCH
+            ready = self._wait(timers[0][0] - monotonic_ns())
             now_ns = monotonic_ns()
             if stepped_ns := step_ns(now_ns):
                 self.note("clock_step_ms", now_ns, stepped_ns / 1e6)
             for fd, _ in ready:
                 if handler := handlers.get(fd):
                     handler()
-            if drained:
+            if len(ready) < _BATCH:
                 self.looked_ns = now_ns
             for _ in range(_BATCH):
                 if timers[0][0] > monotonic_ns():
@@ -82,7 +77,7 @@ class Loop:
             self._epoll.close()
         self.clock.close()
 
-    def _wait(self, timeout_ns: int, drained: bool) -> list[tuple[int, int]]:
+    def _wait(self, timeout_ns: int) -> list[tuple[int, int]]:
         epoll = self._epoll
         if not self.clock.kernel_stamps or not epoll:
             ready = epoll.poll(0, _BATCH) if epoll else self._poller.poll(0)
@@ -92,9 +87,6 @@ class Loop:
             self.looked_ns = monotonic_ns()
             return ready
         if timeout_ns <= 0:
-            return epoll.poll(0, _BATCH)
-        if drained and len(self._handlers) >= _MANY_SOCKETS:
-            time.sleep(min(timeout_ns, _PAUSE_NS) / 1e9)
             return epoll.poll(0, _BATCH)
         if timeout_ns > 2_000_000:
             return epoll.poll(timeout_ns / 1e9 - 0.002, _BATCH)
