@@ -221,8 +221,8 @@ def _check_load(s: Settings) -> None:
         refuse(s, "arrival burstiness max_rate", f"needs {needed}")
         if s.num_prompts is not None or s.duration is not None:
             refuse(s, "test_round", "has no effect where -n or --duration ends a point. Leave one out")
-        if s.stagger == "auto" and s.warmup_round == 0:
-            refuse(s, "warmup_round", "0 leaves no request to time for --stagger. Give it seconds, or 0")
+    if s.stagger == "auto" and s.warmup_round == 0:
+        refuse(s, "warmup_round", "0 leaves no request to time for --stagger. Give that seconds, or 0")
     if s.arrival != "gamma":
         refuse(s, "burstiness", "needs --arrival gamma")
     if s.dataset is None or s.random_lengths:

@@ -95,6 +95,7 @@ def test_every_form_of_a_data_set_gives_the_clean_files_requests(tmp_path, name,
         lines,
         lambda prompts: lines({"prompt": prompt} for prompt in prompts),
         lambda prompts: table(["text"], zip(prompts)),
+        lambda prompts: table(["text"], zip(prompts), quoting=csv.QUOTE_ALL),
     ],
 )
 def test_plain_prompts_get_a_stated_output_length(tmp_path, write):

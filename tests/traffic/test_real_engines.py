@@ -3,7 +3,7 @@
 import pytest
 
 from profile_generation.model.tokenizer import load_tokenizer
-from tests.support.command import ROOT, measure
+from tests.support.command import ROOT, cli, measure
 from tests.support.llama_server import MODEL, llama_server
 from tests.support.lmdeploy_envs import release
 from tests.support.tiny_model import tiny_model
@@ -42,6 +42,8 @@ def test_capacity_reuses_one_engine(tmp_path, engine):
     assert done.status == 0, done.output
     assert (done.run["capacity"]["concurrency"], done.run["capacity"]["outcome"]) == (3, "upper_bound")
     assert [point["repeats"][0]["reused_engine"] for point in done.points] == [False, True]
+    resumed = cli(tmp_path, "capacity", "--resume", "--out", "run", env=engine[1])
+    assert (resumed.status, len(resumed.points)) == (0, 2), resumed.output
 
 
 def test_the_throughput_config_runs(tmp_path):

@@ -39,9 +39,10 @@ def looks_like_json(head: bytes) -> bool:
     # JSON under a comment or a broken first line is to be reported, not read as lines of text.
     if re.match(rb'[^\n]*\n\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head.lstrip()):
         return True
-    # Quoted lines are JSON strings only where CSV's quoting would not explain them.
-    lines = [line.strip() for line in head.splitlines()[:20] if line.strip()]
-    return len(lines) > 1 and all(re.fullmatch(rb'"([^"\\]|\\.)*"', line) for line in lines[:-1])
+    # Quoted lines are JSON strings, unless the first is one word and so a CSV header.
+    lines = [line.strip() for line in head[: head.rfind(b"\n") + 1].splitlines()[:20] if line.strip()]
+    quoted = bool(lines) and all(re.fullmatch(rb'"([^"\\]|\\.)*"', line) for line in lines)
+    return quoted and not re.fullmatch(rb'"\w+"', lines[0])
 
 
 class JsonRows:
