@@ -4,6 +4,7 @@ import csv
 import json
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.engines import grid, notes
 from tests.support.nvml import GIB, HIDDEN_PID, Driver, uuid
 from tests.support.placed_engines import placed
 from tests.support.processes import Background, wait_until
+from tests.support.scripted_server import MODEL
 
 
 def statuses(folder):
@@ -166,3 +168,14 @@ def test_waiting_for_idle_cards_takes_each_as_it_comes_free(tmp_path):
         finally:
             sweep.kill()
     assert [row["assigned_gpus"] for row in Finished(0, "", "", tmp_path / "run").rows] == ["1", "1"]
+
+
+def test_each_point_gets_its_own_server(tmp_path):
+    driver = Driver.create(tmp_path, 2)
+    serve = f"sh -c 'exec \"$0\" -m tests.support.scripted_server $1 $CUDA_VISIBLE_DEVICES' {sys.executable} {{port}}"
+    done = measure(tmp_path, MODEL, "--server-cmd", serve, *grid((1, 2)), "--parallel", 2, env=driver.env)
+
+    assert done.status == 0, done.output
+    for gpu, point in enumerate(done.points):
+        logs = (done.folder / "points" / point["id"] / "0").glob("*.log")
+        assert f"arguments: {uuid(gpu)}\n" in "".join(log.read_text() for log in logs)

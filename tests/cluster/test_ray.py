@@ -104,10 +104,11 @@ def test_a_point_that_no_node_can_hold_is_refused(cluster, tmp_path):
 
 
 def test_an_address_without_a_cluster_is_refused(cluster, tmp_path):
-    done = cluster.measure(tmp_path, *placed(), *grid(), address="127.0.0.1:1")
+    for address, cause in [("127.0.0.1:1", "nothing answers"), (cluster.web_server(), "not Ray's head")]:
+        done = cluster.measure(tmp_path, *placed(), *grid(), address=address)
 
-    assert done.status == 2
-    assert "ray start --head" in done.stderr and "Traceback" not in done.output
+        assert done.status == 2
+        assert cause in done.stderr and "Traceback" not in done.output
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

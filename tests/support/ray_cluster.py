@@ -5,6 +5,7 @@ this file run as a script under `unshare`, and by commands that join that namesp
 """
 
 import contextlib
+import http.server
 import json
 import os
 import secrets
@@ -13,6 +14,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -45,6 +47,7 @@ class RayCluster:
         self._env = {
             _TAG: self._tag,
             "HOME": str(self.folder),  # Ray keeps its token there
+            "HF_HUB_OFFLINE": "1",  # or the hub's client tries again for half a minute
             "RAY_TMPDIR": str(self.folder),
             "RAY_USAGE_STATS_ENABLED": "0",
         }
@@ -70,6 +73,10 @@ class RayCluster:
 
     def kill_node(self, node):
         self._ask(kill=node)
+
+    def web_server(self):
+        """The address of one in the namespace, which a user might take for the head's."""
+        return self._ask(web=True)["address"]
 
     def start(self, cwd, *arguments, address=None):
         """A sweep in the cluster's namespace, which saves in `cwd/run`."""
@@ -142,6 +149,10 @@ def _serve():
             nodes[node.node_id] = node
             mode = {name: os.environ[name] for name in ["RAY_AUTH_MODE"] if name in os.environ}
             answer = {"id": node.node_id, "address": cluster.address, "env": mode}
+        elif "web" in request:
+            server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+            threading.Thread(target=server.handle_request, daemon=True).start()
+            answer = {"address": f"127.0.0.1:{server.server_port}"}
         else:
             cluster.remove_node(nodes[request["kill"]], allow_graceful=False)
         print(json.dumps(answer), file=answers, flush=True)

@@ -15,7 +15,8 @@ from profile_generation.runner import interrupts
 from profile_generation.runner.parallel_gpus import cards_for, count_gpus
 from profile_generation.settings.placement import ray_endpoint
 
-CONNECT_S = 10.0
+CONNECT_S = 30.0
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _REMEDY = "Start a cluster with `ray start --head`, and run this command on one of its nodes."
 #: Amounts by Ray's names, "CPU" and "GPU".
 Resources = dict[str, float]
@@ -47,12 +48,22 @@ def first_line(error: BaseException) -> str:
 
 def _check_listening(address: str) -> None:
     """Ray itself would try for many minutes."""
-    if endpoint := ray_endpoint(address):
-        try:
-            socket.create_connection(endpoint, CONNECT_S).close()
-        except (OSError, UnicodeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise UsageError(f"--ray {address}: nothing answers there ({cause}). {_REMEDY}") from None
+    if (endpoint := ray_endpoint(address)) is None:
+        return
+    try:
+        with socket.create_connection(endpoint, CONNECT_S) as connection:
+            connection.sendall(_HTTP2_GREETING)
+            answer = b""
+            with contextlib.suppress(ConnectionResetError):  # a head with TLS may just hang up
+                answer = connection.recv(1)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"--ray {address}: nothing answers there ({cause}). {_REMEDY}") from None
+    if answer > b" ":  # text, where gRPC sends a binary frame
+        raise UsageError(
+            f"--ray {address}: that is not Ray's head; it may be its dashboard. "
+            "Give the port of `ray start --head`, 6379 by default."
+        )
 
 
 def living_nodes() -> list[Resources]:
