@@ -52,7 +52,7 @@ def report(browser, run, folder, **options):
     with opened(browser, folder / "report.html", **options) as page:
         page.wait_for_selector("body[aria-busy=false]")
         for chart in page.locator(".chart").all():
-            assert chart.locator(".point, .js-line").count(), chart.get_attribute("id")
+            assert chart.locator(".cartesianlayer :is(.point, .js-line)").count(), chart.get_attribute("id")
         yield page
 
 
@@ -149,7 +149,7 @@ def test_two_hundred_points(browser, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth") <= 1280
         page.select_option("#curve", label="512→8")
         page.wait_for_selector("body[aria-busy=false]")
-        assert page.locator("#chart-tail-itl_ms .js-line").count() == 10
+        assert page.locator("#chart-tail-itl_ms .scatterlayer .js-line").count() == 10
     assert (tmp_path / "report.html").stat().st_size < 10e6
 
 
