@@ -12,6 +12,7 @@ from profile_generation.monitor.client import Monitor
 from profile_generation.monitor.tree import Tree
 from profile_generation.runner import interrupts
 from profile_generation.runner.deaths import Stopped, explain_death, host_oom_kills, quoted
+from profile_generation.runner.engine_log import EngineLog
 from profile_generation.runner.job import Job
 from profile_generation.runner.server import Server, client_options, start_server
 from profile_generation.runner.session import POLL_S, SILENT_LOAD_S, Session, engine_environment
@@ -29,6 +30,7 @@ class Rig:
 
     session: Session
     ready: Ready
+    _server_log: EngineLog
 
     def __init__(self, job: Job, trace_dir: Path | None = None) -> None:
         self.key = job.engine_key
@@ -36,7 +38,6 @@ class Rig:
         self.load_s: float | None = None
         self._job, self._settings, self._trace_dir = job, job.spec.settings, trace_dir
         self._server: Server | None = None
-        self._server_log = job.folder / SERVER_LOG_FILE
         self._oom_kills = host_oom_kills()
         self._cleanup = contextlib.ExitStack()
 
@@ -59,7 +60,10 @@ class Rig:
         with interrupts.shielded():
             # Closed in reverse: the monitor last, since it waits for the memory to fall back.
             self._cleanup.callback(lambda: self.monitor.close() if self.monitor else None)
-            self._cleanup.callback(self._stop_server, server_tree)
+            if settings.server_cmd:
+                self._server_log = EngineLog(job.folder / SERVER_LOG_FILE, settings)
+                self._cleanup.callback(self._server_log.close)
+                self._cleanup.callback(self._stop_server, server_tree)
             self.session = Session(load, settings, job.folder / LOG_FILE, env)
             self._cleanup.callback(self.session.close)
             trees = [server_tree, self.session.tree] if settings.server_cmd else [self.session.tree]
@@ -101,11 +105,17 @@ class Rig:
             said["settings"]["model_footprint"] = {name: getattr(found, name) for name in names}
         return EngineInfo(**said)
 
+    def log_to(self, folder: Path) -> None:
+        """For the next point of a reused engine."""
+        self.session.log.move_to(folder / LOG_FILE)
+        if self._server:
+            self._server_log.move_to(folder / SERVER_LOG_FILE)
+
     def check_server(self) -> None:
         """A server's death is the cause of whatever its client then saw."""
         if self._server and (exit_status := self._server.process.poll()) is not None:
             raise explain_death(
-                "server", exit_status, host_oom_kills() != self._oom_kills, self._server_lines()
+                "server", exit_status, host_oom_kills() != self._oom_kills, self._server_log.last_lines()
             )
 
     def close(self) -> None:
@@ -113,32 +123,19 @@ class Rig:
 
     def _wait_for_server(self, server: Server) -> None:
         limit_s = self._settings.load_timeout
-        since_s, log_bytes = time.monotonic(), 0
+        began_s = time.monotonic()
         while not server.healthy():
             interrupts.check()
             self.check_server()
-            with contextlib.suppress(OSError):
-                if limit_s is None and log_bytes != (log_bytes := self._server_log.stat().st_size):
-                    since_s = time.monotonic()
+            since_s = began_s if limit_s else self._server_log.last_output_s
             if time.monotonic() - since_s > (limit_s or SILENT_LOAD_S):
-                log = quoted(self._server_lines())
+                log = quoted(self._server_log.last_lines())
                 raise Stopped(
                     "timed_out",
                     f"the server was not healthy after {limit_s or SILENT_LOAD_S:g} s. "
                     f"Check that it listens on {{port}}, or raise --load-timeout.{log}",
                 )
             time.sleep(POLL_S)
-
-    def _server_lines(self) -> list[str]:
-        time.sleep(POLL_S)  # its last words are still on their way to the log
-        try:
-            with open(self._server_log, "rb") as file:
-                file.seek(max(0, self._server_log.stat().st_size - 4096))
-                return [
-                    line[:300] for line in file.read().decode(errors="replace").splitlines() if line.strip()
-                ][-6:]
-        except OSError:
-            return []
 
     def _stop_server(self, tree: Tree) -> None:
         if self._server is None:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import socket
 import subprocess
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from profile_generation.errors import UsageError
 from profile_generation.monitor.tree import Tree
-from profile_generation.runner.engine_log import EngineLog
 from profile_generation.settings.server import api_of, endpoint_for, server_arguments
 from profile_generation.settings.settings import Settings
 from profile_generation.worker.engines.openai.endpoint import Endpoint
@@ -63,31 +60,23 @@ def _sampling(settings: Settings) -> dict[str, Any]:
 
 
 def start_server(
-    settings: Settings, varied: Mapping[str, Any], tree: Tree, env: Mapping[str, str], log_path: Path
+    settings: Settings, varied: Mapping[str, Any], tree: Tree, env: Mapping[str, str], output_fd: int
 ) -> Server:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     arguments = server_arguments(settings, varied, port)
     url = f"http://127.0.0.1:{port}"
     endpoint = endpoint_for(settings, url)
-    log = EngineLog(log_path, settings)  # servers print their arguments, keys included
     try:
         process = subprocess.Popen(
             arguments,
             stdin=subprocess.DEVNULL,
-            stdout=log.write_fd,
-            stderr=log.write_fd,
+            stdout=output_fd,
+            stderr=output_fd,
             env={"PYTHONUNBUFFERED": "1", **env, **tree.environment},
             start_new_session=True,
         )
     except OSError as error:
-        log.close()
         raise UsageError(f"--server-cmd: cannot run '{arguments[0]}': {error.strerror}.") from None
     tree.root_pid = process.pid
-
-    def close_log_at_exit() -> None:
-        process.wait()
-        log.close()
-
-    threading.Thread(target=close_log_at_exit, name="server-exit", daemon=True).start()
     return Server(url, process, endpoint)

@@ -16,7 +16,6 @@ from profile_generation.runner.outcome import failed_in_order, judge
 from profile_generation.runner.rig import Rig
 from profile_generation.runner.trace import summarize
 from profile_generation.settings.secrets import scrub
-from profile_generation.store.folder import LOG_FILE
 from profile_generation.store.recording import from_result, save_recording
 from profile_generation.store.samples import from_readings, save_samples
 from profile_generation.store.schema.run import Notice, Repeat
@@ -96,7 +95,7 @@ class Station:
     def _loaded(self, job: Job, repeat: Repeat, watcher: Watcher) -> Rig:
         if self._rig is not None and self._rig.key == job.engine_key:
             repeat.reused_engine = True
-            self._rig.session.log.move_to(job.folder / LOG_FILE)
+            self._rig.log_to(job.folder)
         else:
             self.close()
             if job.spec.settings.wait_for_idle:
