@@ -87,6 +87,13 @@ def test_a_short_collection_inside_a_long_stall_gets_only_its_own_time():
     assert (by_cause["host"], by_cause["unexplained"]) == (50, 450)
 
 
+def test_a_preemption_does_not_claim_a_longer_stall_that_has_another_cause():
+    chunks = [*range(10, 1000, 10), *range(1500, 2500, 10), *range(2700, 3000, 10)]
+    made = recording(request(0, chunks, facts={"preemptions": 1}), series={"gc_pause_ms": [(ns(995), 500.0)]})
+    by_cause = total([attribute(split_gaps(made), None)]).lost_ms_by_cause
+    assert (by_cause["host"], by_cause["kv_cache"]) == (500, 200)
+
+
 _INTERVALS = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 15)), max_size=12)
 
 

@@ -31,6 +31,8 @@ CAUSES = {
 SIGNIFICANCE = 0.05
 _PLACEMENTS = 199
 _PROBES = 128
+#: The causes whose length was measured.
+_DELAYS = ("host", "client_lag")
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,20 @@ def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:
     lost_ns = {suspect.cause: np.zeros(len(gaps.chunk)) for suspect, _ in found}
     left_ns = gaps.lost_ns.astype(np.float64)
     if not np.isnan(gaps.recording.fact("preemptions")).all():
-        lost_ns["kv_cache"] = left_ns * _preempted(gaps)
+        lost_ns["kv_cache"] = _preempted_ns(gaps, [suspect for suspect, _ in found])
         left_ns -= lost_ns["kv_cache"]
     # Where two overlap one stall, a delay of measured length comes first, then whichever is rarer in calm time.
-    found.sort(key=lambda pair: -1 if pair[0].cause in ("host", "client_lag") else pair[1])
-    credited = []
+    found.sort(key=lambda pair: -1 if pair[0].cause in _DELAYS else pair[1])
+    credited: list[tuple[str, float, Floats]] = []
+    retries = []
     for suspect, chance in found:
-        taken_ns = np.minimum(left_ns, suspect.reach_ns)
-        if not suspect.timed:
-            # A stall prolongs whatever begins during it. Only what was there first can be its cause.
-            taken_ns *= suspect.spans.holds(gaps.begin_ns + gaps.typical_ns)
-        if taken_ns.any() and chance < 1 and _beats_chance(suspect, gaps, left_ns):
-            left_ns -= taken_ns
+        if (taken_ns := _take(suspect, chance, gaps, left_ns)) is not None:
+            credited.append((suspect.cause, chance, taken_ns))
+        else:
+            retries.append((suspect, chance, len(credited)))
+    # A small cause can be lost among the stalls of a large one, and stand out once those are explained.
+    for suspect, chance, _ in [retry for retry in retries if retry[2] < len(credited)]:
+        if (taken_ns := _take(suspect, chance, gaps, left_ns)) is not None:
             credited.append((suspect.cause, chance, taken_ns))
     for cause, chance, taken_ns in reversed(credited):
         # For the stalls of unknown cause that it missed, it hit this many by luck.
@@ -71,15 +75,33 @@ def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:
     return Attribution(gaps, lost_ns | {"unexplained": left_ns})
 
 
-def _preempted(gaps: Gaps) -> Floats:
-    """1 for the N longest slow gaps of a request that the engine says it preempted N times."""
+def _take(suspect: Suspect, chance: float, gaps: Gaps, left_ns: Floats) -> Floats | None:
+    """If it beats chance, what the suspect accounts for, which is taken off `left_ns`."""
+    taken_ns: Floats = np.minimum(left_ns, suspect.reach_ns)
+    if not suspect.timed:
+        # A stall prolongs whatever begins during it. Only what was there first can be its cause.
+        taken_ns *= suspect.spans.holds(gaps.begin_ns + gaps.typical_ns)
+    if not (taken_ns.any() and chance < 1 and _beats_chance(suspect, gaps, left_ns)):
+        return None
+    left_ns -= taken_ns
+    return taken_ns
+
+
+def _preempted_ns(gaps: Gaps, found: list[Suspect]) -> Floats:
+    """Of a request that the engine preempted N times, the N slow gaps that others explain least."""
+
+    def beyond_ns(*causes: str) -> Ints:
+        left_ns: Ints = np.maximum(gaps.lost_ns - sum(s.reach_ns for s in found if s.cause in causes), 0)
+        return left_ns
+
     times = np.nan_to_num(gaps.recording.fact("preemptions"))[gaps.request]
     theirs = np.flatnonzero(times)
-    theirs = theirs[np.lexsort((-gaps.lost_ns[theirs], gaps.request[theirs]))]
+    keys = (-gaps.lost_ns, -beyond_ns(*_DELAYS, "prefill"), gaps.request)
+    theirs = theirs[np.lexsort([key[theirs] for key in keys])]
     rank = np.arange(len(theirs)) - np.searchsorted(gaps.request[theirs], gaps.request[theirs])
     chosen = np.zeros(len(gaps.chunk))
     chosen[theirs] = rank < times[theirs]
-    return chosen
+    return chosen * beyond_ns(*_DELAYS)
 
 
 def _beats_chance(suspect: Suspect, gaps: Gaps, left_ns: Floats) -> bool:
