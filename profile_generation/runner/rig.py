@@ -79,7 +79,7 @@ class Rig:
                     job.spec.varied,
                     server_tree,
                     engine_environment(settings) | env,
-                    self._server_log,
+                    self._server_log.write_fd,
                 )
         self.session.launch()
         self.monitor.update_trees(trees)

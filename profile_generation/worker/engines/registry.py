@@ -12,11 +12,11 @@ import sys
 from typing import Any
 
 from profile_generation.worker.failures import InputError
+from profile_generation.worker.probe import ENTRY_POINT_GROUP
 from profile_generation.worker.protocol import Driver, Load
 from profile_generation.worker.tasks import TaskDriver
 from profile_generation.worker.threads import ThreadDriver
 
-ENTRY_POINT_GROUP = "profile_generation.engines"
 _BUILT_IN = {
     "turbomind": "lmdeploy.engine:turbomind",
     "pytorch": "lmdeploy.engine:pytorch",
