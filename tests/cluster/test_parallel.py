@@ -1,7 +1,6 @@
 """`--parallel`, on stand-in GPUs."""
 
 import csv
-import json
 import signal
 import subprocess
 import sys
@@ -11,14 +10,9 @@ import pytest
 from tests.support.command import Finished, command_line, environment, measure
 from tests.support.engines import grid, notes
 from tests.support.nvml import GIB, HIDDEN_PID, Driver, uuid
-from tests.support.placed_engines import placed
+from tests.support.placed_engines import placed, statuses
 from tests.support.processes import Background, wait_until
 from tests.support.scripted_server import MODEL
-
-
-def statuses(folder):
-    path = folder / "run" / "run.json"
-    return [point["status"] for point in json.loads(path.read_text())["points"]] if path.exists() else []
 
 
 def no_card_was_shared(folder):

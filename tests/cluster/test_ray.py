@@ -1,7 +1,6 @@
 """A head with one stand-in GPU, and a node with two of another kind."""
 
 import contextlib
-import json
 import signal
 
 import psutil
@@ -10,7 +9,7 @@ import pytest
 from tests.support.command import cli
 from tests.support.engines import grid, notes
 from tests.support.nvml import GIB, Driver, uuid
-from tests.support.placed_engines import placed
+from tests.support.placed_engines import placed, statuses
 from tests.support.processes import wait_until
 from tests.support.ray_cluster import RayCluster, finished, why_no_namespace
 
@@ -38,11 +37,6 @@ def cluster():
         nodes.head = nodes.add("head", 1, "One Card")
         nodes.replace_second()
         yield nodes
-
-
-def statuses(folder):
-    path = folder / "run" / "run.json"
-    return [point["status"] for point in json.loads(path.read_text())["points"]] if path.exists() else []
 
 
 def codes(point):
@@ -155,8 +149,9 @@ def test_a_trace_comes_back_from_an_engine_on_the_cpu(cluster, tmp_path):
 
     assert done.status == 0, done.output
     assert [place["gpus"] for place in notes(tmp_path, "places")] == ["", ""]
-    assert done.points[0]["repeats"][0]["traces"]
-    assert list((done.folder / "points").glob("*/0/torch_trace*"))
+    [trace] = (done.folder / "points").glob("*/0/torch_trace*")
+    [warning] = [each for each in done.points[0]["warnings"] if each["code"] == "trace_empty"]
+    assert warning["message"].startswith(f"{trace} holds no operators")  # this engine runs none
 
 
 def test_a_lost_nodes_points_run_again_elsewhere(cluster, tmp_path):

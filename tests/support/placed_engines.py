@@ -1,5 +1,6 @@
 """Plug-in engines that show where they run, and beside whom."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -53,3 +54,9 @@ class UsesRay(Located):
 
 def placed(name="Located", **options):
     return faulty(f"tests.support.placed_engines:{name}", **options)
+
+
+def statuses(folder):
+    """As saved so far by the sweep that runs in `folder`."""
+    path = folder / "run" / "run.json"
+    return [point["status"] for point in json.loads(path.read_text())["points"]] if path.exists() else []

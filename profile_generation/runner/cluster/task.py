@@ -23,10 +23,11 @@ from profile_generation.plan.material import Material
 from profile_generation.runner import interrupts
 from profile_generation.runner.cluster.messages import Advanced, Measured, Phase, Printed, Started, pieces
 from profile_generation.runner.gpus import hardware
-from profile_generation.runner.job import Job
+from profile_generation.runner.job import Job, Outcome
 from profile_generation.runner.station import Station
 from profile_generation.runner.sweep import wants_trace
 from profile_generation.store.schema.placement import Placement
+from profile_generation.store.schema.run import Notice
 from profile_generation.worker.engines.lmdeploy.environment import use_private_ray
 
 T = TypeVar("T")
@@ -85,7 +86,7 @@ def measure_point(job: Job, material: Material, origin: Origin) -> Iterator[obje
         raise RuntimeError(f"{platform.node()} has profile_generation {__version__}, not {origin.version}")
     interrupts.stopping.clear()  # Ray uses a process again after a cancelled task
     ray_ids = [str(each) for each in ray.get_gpu_ids()]
-    relay, station = _Relay(), Station()
+    relay, station, destination = _Relay(), Station(), job.folder
     with (
         _surroundings(origin, ray_ids),
         tempfile.TemporaryDirectory(prefix="profile-generation-") as scratch,
@@ -106,10 +107,19 @@ def measure_point(job: Job, material: Material, origin: Origin) -> Iterator[obje
         yield from relay.during(station.close)
         if wants_trace(job, outcome):
             yield from pieces(job.folder)
-            yield Measured(outcome, is_final=False)
+            yield Measured(_moved(outcome, job.folder, destination), is_final=False)
             yield from relay.during(lambda: station.trace(job, outcome.repeat, relay))
         yield from pieces(job.folder)
-        yield Measured(outcome, is_final=True)
+        yield Measured(_moved(outcome, job.folder, destination), is_final=True)
+
+
+def _moved(outcome: Outcome, folder: Path, destination: Path) -> Outcome:
+    """A warning should name a file where the user will find it."""
+    repeat = outcome.repeat
+    repeat.warnings = [
+        Notice(each.code, each.message.replace(str(folder), str(destination))) for each in repeat.warnings
+    ]
+    return outcome
 
 
 @contextlib.contextmanager
