@@ -9,6 +9,7 @@ from profile_generation.report.sections import (
     explain,
     latency,
     memory,
+    per_gpu,
     placement,
     repeats,
     trace,
@@ -17,7 +18,7 @@ from profile_generation.report.sections import (
 from profile_generation.report.table import Column, Table
 from profile_generation.store.schema.run import Run
 
-_TOPICS = (latency, memory, energy, engine, client, traffic, repeats, explain, trace, placement)
+_TOPICS = (latency, per_gpu, memory, energy, engine, client, traffic, repeats, explain, trace, placement)
 COLUMNS: list[Column] = [column for topic in _TOPICS for column in topic.COLUMNS]
 
 
