@@ -205,3 +205,17 @@ def test_counts_that_do_not_run_lose_no_chunk():
     each_alone = [(100 + 10 * n, text(usage={"completion_tokens": 1})) for n in range(5)]
     found = figures(read(5, *each_alone, (500, usage(5) + DONE)))
     assert (found.output_tokens, found.itl_ms.count, found.itl_ms.max) == (5, 4, 10)
+
+
+@pytest.mark.parametrize(("reason", "expected"), [("length", 16), ("stop", 12)])
+def test_without_usage_or_tokenizer_three_words_are_not_one_token(reason, expected):
+    chunks = [(100 + 30 * n, text(" a b c")) for n in range(4)]
+    record = read(16, *chunks, (200, text("", reason)), allow_short=True)
+    assert (record.tokens, record.facts["tokens_estimated"]) == (expected, 1)
+
+
+@pytest.mark.parametrize("counts", [(10, 10**12), (10, -3), (-10, 3), (10**30, 3)])
+def test_an_impossible_count_fails_its_request_alone(counts):
+    trailer = event(usage=dict(zip(("prompt_tokens", "completion_tokens"), counts)))
+    record = read(3, *tokens(3), (200, FINISH + trailer))
+    assert (record.outcome, record.cause) == (FAILED, "bad_stream")

@@ -247,9 +247,11 @@ class Reply:
             return self.events
         if count_tokens:
             return max(self.events, min(asked, count_tokens(text)))
-        if self._whole is None:
+        words = len(text.split())
+        if self._whole is None and words <= self.events:
             return self.events
-        return asked if self.finish_reason == "length" else max(1, min(asked, len(text.split())))
+        # Events hold several tokens, so their number says nothing.
+        return asked if self.finish_reason == "length" else max(1, min(asked, words))
 
     def _came_at_once(self) -> bool:
         record, times_ns = self.record, self.record.times_ns

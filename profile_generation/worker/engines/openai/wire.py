@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
 
 from profile_generation.worker.failures import RequestError
+
+#: What a recording can hold.
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class Delta(Struct, gc=False):
@@ -35,8 +38,8 @@ class TokenDetails(Struct, gc=False):
 
 
 class Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
     prompt_tokens_details: TokenDetails | None = None
     completion_tokens_details: TokenDetails | None = None
 
@@ -44,7 +47,7 @@ class Usage(Struct, gc=False):
 class Timings(Struct, gc=False):
     """llama.cpp's own account."""
 
-    predicted_n: int | None = None
+    predicted_n: Count | None = None
     predicted_ms: float | None = None
     draft_n: int | None = None
     draft_n_accepted: int | None = None
