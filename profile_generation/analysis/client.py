@@ -66,6 +66,8 @@ def annotate(point: Point, evidence: Evidence) -> None:
             remedy = f"Give the client idle cores and try --client-processes {more}, or lower the load."
             message = f"The client did not keep up: {'; '.join(distortions)}. {remedy}"
             point.warnings.append(Notice("client_bound", message))
+        if evidence.settings.client_processes > 1:
+            point.warnings += _queue_warnings(ok)
     if client.clock_steps:
         message = (
             "The wall clock, on which the kernel stamps packets, was stepped during this point. Chunks that "
@@ -89,6 +91,9 @@ def _name_sources(point: Point, ok: _Requests) -> None:
         missing = requests - ok.total(fact)
         reason = f"the server gave no usage for {missing:,} of {requests:,} requests"
         point.sources[figure] = f"estimated: {otherwise}; {reason}" if missing else "engine"
+    if ok.total("output_from_usage") < requests:
+        for figure in ("metrics.output_tok_per_s", "metrics.total_tok_per_s"):
+            point.sources[figure] = point.sources["metrics.output_tokens"]
 
 
 def _count_warnings(ok: _Requests) -> Iterator[Notice]:
@@ -116,6 +121,18 @@ def _count_warnings(ok: _Requests) -> Iterator[Notice]:
             f"The server counted {hidden:,} reasoning tokens that it never streamed. First-token time "
             "includes making them and decode speed is unreliable. Turn reasoning off, or have it streamed, "
             "through --extra-body.",
+        )
+
+
+def _queue_warnings(ok: _Requests) -> Iterator[Notice]:
+    late_ms = ok.each(lambda r: (r.request_sent_ns - r.request_start_ns) / NS_PER_MS)
+    first_ms = np.fmin(ok.each(request_ttft_ms), ok.each(request_e2e_ms))
+    if (share := _share_distorted(late_ms - ok.fact("send_delay_ms"), first_ms)) > _TELLING_SHARE:
+        yield Notice(
+            "split_queue",
+            f"{share:.1%} of the requests waited for a slot of their own client process, perhaps while "
+            "another had one free, so latency may be higher than with one queue. Raise the cap on "
+            "concurrency, or use --client-processes 1.",
         )
 
 
