@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from profile_generation.settings.values import key_name
-from profile_generation.worker.engines.openai.scrubbing import REDACTED, without
+from profile_generation.worker.engines.openai.scrubbing import REDACTED, Named, Secret, without
 
 if TYPE_CHECKING:
     from profile_generation.settings.settings import Settings
@@ -37,6 +38,10 @@ _SECRET_NAME = re.compile(
 _MODEL_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|sep|mask|stop|start|end|first|per|special|image)_token$")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://\S+", re.IGNORECASE)
 _JSON_MEMBER = re.compile(r'("([\w-]+)"\s*:\s*")([^"]+)')
+#: As a header's or a query's value, these would be found in every status, address and count.
+_COMMON = re.compile(r"[\d.]{1,7}|.{1,2}|true|false|yes|off|none|null", re.IGNORECASE)
+#: What a server may quote alone: the key of `Bearer KEY`, or one cookie of several.
+_PART = re.compile(r"[\w.~+/-]{8,}(?=[\s;,]|=*$)|(?i:(?<=^bearer )|(?<=^basic )|(?<=^token ))\S+", re.ASCII)
 
 
 def redact(name: str, value: Any) -> Any:
@@ -48,14 +53,25 @@ def scrub(text: str, settings: Settings) -> str:
     return without(text, secrets_of(settings))
 
 
-def secrets_of(settings: Settings) -> tuple[str, ...]:
+def secrets_of(settings: Settings) -> tuple[Secret, ...]:
     redactor = _Redactor()
     for name in _SENSITIVE:
         redactor.setting(name, getattr(settings, name))
+    for name, value in os.environ.items():
+        if name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
+            redactor.setting("proxy", value)
     # An engine or server inherits the environment, and may print its part of it.
     inherited = [value for name, value in os.environ.items() if _is_secret_name(name) and len(value) >= 8]
     found = {*redactor.found, *inherited, os.environ.get(KEY_VARIABLE, "")}
-    return tuple({secret.strip() for secret in found} - {"", REDACTED})
+    spelled = {spelling for secret in found for spelling in _spellings(secret.strip())}
+    # A gateway's header may repeat the model's name, which every file holds.
+    return (*spelled - {"", REDACTED, settings.model or ""}, *redactor.named)
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it may come back in JSON, in a URL, or in a message that was put on one line."""
+    in_json, in_url = json.dumps(secret)[1:-1], quote(secret, "", errors="replace")
+    return {secret, in_json, in_json.replace("/", r"\/"), in_url, " ".join(secret.split())}
 
 
 def _is_secret_name(name: object) -> bool:
@@ -68,6 +84,7 @@ class _Redactor:
 
     def __init__(self) -> None:
         self.found: list[str] = []
+        self.named: list[Named] = []
 
     def setting(self, name: str, value: Any) -> Any:
         if value is None or name not in _SENSITIVE:
@@ -87,7 +104,8 @@ class _Redactor:
         return self._command(value) if name in ("server_cmd", "worker_prefix") else self._word(value)
 
     def _member(self, key: object, value: Any, is_setting: bool) -> Any:
-        if _is_secret_name(key):
+        # An axis that is just called `key` stands for any name.
+        if _is_secret_name(key) and not (is_setting and key == "key"):
             return self._hide(value)
         known = is_setting and key_name(key) in _SENSITIVE
         return self.setting(key_name(key) if known else "extra_body", value)
@@ -99,26 +117,42 @@ class _Redactor:
             return type(value)(map(self._hide, value))
         if value is None or isinstance(value, bool) or not str(value).strip():
             return value
-        # A server that complains of `Bearer KEY` may quote only the key.
-        self.found += [str(value), str(value).split()[-1]]
+        self.found.append(str(value))
+        if re.search(r"[\s;,=]", str(value)):
+            self.found += _PART.findall(str(value))
         return REDACTED
+
+    def _hide_named(self, name: str, value: str) -> Any:
+        """A header's or a query's value: never saved, though it need not be a secret."""
+        if _COMMON.fullmatch(value) and (len(value) < 3 or not _is_secret_name(name)):
+            self.named.append(Named(name, value))
+            return REDACTED
+        return self._hide(value)
 
     def _headers(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return self._hide(value)
+            return {name: self._hide_named(str(name), str(item)) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(map(self._headers, value))
         name, colon, content = str(value).partition(":")
-        return f"{name}: {self._hide(content.strip())}" if colon else self._hide(value)
+        return f"{name}: {self._hide_named(name, content.strip())}" if colon else self._hide(value)
 
     def _url(self, url: str) -> str:
         def hidden(match: re.Match[str]) -> str:
             self.found += [unquote(match[2]), unquote(match[2].partition(":")[2]), match[2].partition(":")[2]]
             return f"{match[1]}{self._hide(match[2])}"
 
+        def hidden_in_query(match: re.Match[str]) -> str:
+            if match[2] and _COMMON.fullmatch(match[3]):
+                return f"{match[1]}{self._hide_named(match[2], match[3])}"
+            self.found.append(unquote(match[3]))
+            return f"{match[1]}{self._hide(match[3])}"
+
         address, mark, query = url.partition("?")
         address = re.sub(r"^((?:[^/]*://)?)([^/]+)(?=@)", hidden, address)
-        return address + mark + re.sub(r"((?:^|&)(?:[^&=]*=)?)([^&]*)", hidden, query) if query else address
+        if not query:
+            return address
+        return address + mark + re.sub(r"((?:^|&)(?:([^&=]*)=)?)([^&]*)", hidden_in_query, query)
 
     def _word(self, word: str) -> str:
         """`NAME=VALUE`, or any text with URLs or JSON in it."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from profile_generation.errors import UsageError, did_you_mean
 from profile_generation.settings.option import flag, option, options_of
-from profile_generation.settings.secrets import KEY_VARIABLE, secrets_of
+from profile_generation.settings.secrets import KEY_VARIABLE, redact, secrets_of
 from profile_generation.settings.values import choice, integer, key_name, many, pairs, path, scalar, text
 from profile_generation.worker.engines.openai.scrubbing import REDACTED
 
@@ -120,6 +120,7 @@ class ServerOptions:
 
 def check_server(settings: Settings) -> None:
     """For one variant's settings."""
+    _check_secrets(settings)
     if not settings.uses_server:
         for name in sorted(settings.given & options_of(ServerOptions).keys()):
             raise UsageError(f"{flag(name)} is for a server. Add --url or --server-cmd, or leave it out.")
@@ -135,9 +136,6 @@ def check_server(settings: Settings) -> None:
         raise UsageError(
             "--use-uvloop is for in-process engines: the HTTP client has its own loop. Leave it out."
         )
-    for name in ("url", "server_cmd", "header", "extra_body", "proxy"):
-        if REDACTED in str(getattr(settings, name)):
-            raise UsageError(f"{flag(name)} was saved without its secret ({REDACTED}). Give it again.")
     for name in sorted(settings.extra_body.keys() & _OWN_FIELDS.keys()):
         raise UsageError(f"--extra-body cannot set '{name}', which comes from {_OWN_FIELDS[name]}.")
     if settings.extra_body.get("n") not in (None, 1):
@@ -146,6 +144,18 @@ def check_server(settings: Settings) -> None:
         _check_url(settings, settings.url)
     else:
         _check_command(settings)
+
+
+def _check_secrets(settings: Settings) -> None:
+    for name in ("url", "server_cmd", "header", "extra_body", "proxy", "engine_option", "worker_prefix"):
+        if REDACTED in str(getattr(settings, name)):
+            raise UsageError(f"{flag(name)} was saved without its secret ({REDACTED}). Give it again.")
+    for key, values in settings.vary.items():
+        if redact("vary", {key: values}) != {key: values}:
+            raise UsageError(
+                f"--vary {key} seems to hold a secret, and its values would label the rows of every file. "
+                "Give each value a name under `variants:` in a config file."
+            )
 
 
 def _check_url(settings: Settings, url: str) -> None:

@@ -159,13 +159,13 @@ def test_what_only_speaks_of_tokens_is_kept():
     assert (redact("engine_option", options), redact("server_cmd", command)) == (options, command)
 
 
-def annotated(*, late_ms=0, series=None, **facts):
+def annotated(*, late_ms=0, series=None, processes=1, **facts):
     """Ten requests of 11 tokens, 10 ms apart after 50 ms."""
     usual = {"send_delay_ms": late_ms, "client_lag_ms": 0.1, "reads": 11, "events": 11, "merged_events": 0}
     usual |= {"prompt_from_usage": 1, "output_from_usage": 1, "target_prompt_tokens": 10}
     requests = [request(0, range(50, 151, 10), facts=usual | facts, sent_ns=ns(late_ms)) for _ in range(10)]
     point, measured = Point(id="p"), Measured(Repeat(index=0), recording(*requests, series=series), None)
-    annotate(point, Evidence(make_settings("sweep", {}), [measured]))
+    annotate(point, Evidence(make_settings("sweep", {"client_processes": processes}), [measured]))
     return point
 
 
@@ -181,6 +181,9 @@ def annotated(*, late_ms=0, series=None, **facts):
         ({"unstamped_reads": 11, "client_lag_ms": 8}, "client_bound", "without kernel stamps"),
         ({"late_ms": 20}, "client_bound", "went out late"),
         ({"send_delay_ms": 50}, "client_bound", "25% of the time"),
+        ({"late_ms": 20, "send_delay_ms": 0}, None, ""),  # a wait for a slot
+        ({"late_ms": 20, "send_delay_ms": 0, "processes": 2}, "split_queue", "100.0% of the requests"),
+        ({"processes": 2}, None, ""),
         ({"series": {"clock_step_ms": [(0, 5.0)]}}, "clock_step", "stepped"),
         ({"resent": 1}, "resent", "10 requests"),
         ({"output_from_usage": 0}, "no_usage", "10 of 10"),
@@ -194,3 +197,44 @@ def test_warnings(facts, code, words):
     assert all(words in warning.message for warning in point.warnings)
     assert point.client.clock == ("process" if "unstamped_reads" in facts else "kernel")
     assert point.sources["metrics.output_tokens"].startswith("estimated" if code == "no_usage" else "engine")
+
+
+@pytest.mark.parametrize(
+    "header", ["X-N: 1", "X-N: 503", "X-N: 127", "X-N: true", "X-N: our test server", "X-Model: org/a-model"]
+)
+def test_a_common_header_value_garbles_no_message(header):
+    raw = {"model": "org/a-model", "url": "localhost?v=503", "header": header}
+    settings = make_settings("sweep", raw | {"variants": {"a": {"header": dict([header.split(": ")])}}})
+    message = "http://127.0.0.1:1: HTTP 503, true for 1 of 2. The server lists: org/a-model."
+    assert scrub(message, settings) == message
+
+
+@pytest.mark.parametrize(
+    ("header", "echo", "left"),
+    [
+        ("X-N: 1", '{"x-n": "1", "max-n": 1}', '{"x-n": "REDACTED", "max-n": 1}'),
+        ("X-N: 503", "HTTP 503: HTTP_X_N=503", "HTTP 503: HTTP_X_N=REDACTED"),
+        ("X-Key: 4711", "bad key 4711", "bad key REDACTED"),
+        ("Authorization: Bearer abc", "bad key abc", "bad key REDACTED"),
+        ("Cookie: id=made-up-1; b=2", "no session made-up-1", "no session REDACTED"),
+        ('X-A: a"é/b', r'"a\"\u00e9\/b"', '"REDACTED"'),
+        ("X-A: made/up+1=", "?a=made%2Fup%2B1%3D", "?a=REDACTED"),
+        ("X-A: 1", "http://me:made-up-2@localhost:1", "http://REDACTED@localhost:1"),
+    ],
+)
+def test_a_value_is_taken_out_however_it_comes_back(monkeypatch, header, echo, left):
+    monkeypatch.setenv("https_proxy", "http://me:made-up-2@localhost:1")
+    assert scrub(echo, make_settings("sweep", {"url": "localhost", "header": header})) == left
+
+
+def test_a_secret_labels_no_row_and_its_stand_in_reaches_no_engine():
+    with pytest.raises(UsageError, match="--vary api_key seems to hold a secret"):
+        check_server(make_settings("sweep", {"vary": f"api_key={KEY},b"}))
+    with pytest.raises(UsageError, match="--engine-option was saved without its secret"):
+        check_server(make_settings("sweep", {"engine_option": "hf_token=REDACTED"}))
+    assert redact("vary", {"key": [1, 2]}) == {"key": [1, 2]}
+
+
+def test_a_rate_of_estimated_counts_is_an_estimate():
+    assert annotated(output_from_usage=0).sources["metrics.output_tok_per_s"].startswith("estimated")
+    assert "metrics.output_tok_per_s" not in annotated().sources

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from profile_generation import __version__
-from profile_generation.worker.engines.openai.scrubbing import without
+from profile_generation.worker.engines.openai.scrubbing import Secret, without
 
 _ROUTE = re.compile(r"(/chat/completions|/completions|(?<=/v1)/models)$")
 _VERSIONED = re.compile(r"/v\d+[a-z]*\d*(/|$)")
@@ -42,7 +42,7 @@ class Endpoint:
     headers: dict[str, str] = field(repr=False)
     proxy: Proxy | None
     ca_file: str | None
-    secrets: tuple[str, ...] = field(repr=False)
+    secrets: tuple[Secret, ...] = field(repr=False)
 
     @property
     def root_path(self) -> str:
@@ -151,7 +151,7 @@ def endpoint_of(
     headers: dict[str, str] | None = None,
     proxy: str | None = None,
     ca_file: str | None = None,
-    secrets: tuple[str, ...] = (),
+    secrets: tuple[Secret, ...] = (),
 ) -> Endpoint:
     """`proxy` is a URL, "none", or None to follow the environment. Raises ValueError for a bad one."""
     parts = split_url(url)

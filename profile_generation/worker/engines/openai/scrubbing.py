@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 #: Stands for a secret. It needs no quoting in a URL, a command line or YAML.
 REDACTED = "REDACTED"
@@ -11,9 +12,24 @@ REDACTED = "REDACTED"
 _SHORTEST, _SHORTEST_WITHIN_A_WORD = 3, 8
 
 
-def without(text: str, secrets: Iterable[str]) -> str:
+class Named(NamedTuple):
+    """A value too common to be told from other text, such as `503`. It is replaced only after its name."""
+
+    name: str
+    value: str
+
+
+Secret = str | Named
+
+
+def without(text: str, secrets: Iterable[Secret]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_WITHIN_A_WORD:
+        if isinstance(secret, Named):
+            name = re.escape(secret.name).replace(r"\-", "[-_]")
+            between = r"""[\\"']*\s*[:=,]\s*\[?b?[\\"']*"""
+            pattern = rf"(?<![^\W_])((?i:{name}){between}){re.escape(secret.value)}(?!\w)"
+            text = re.sub(pattern, rf"\1{REDACTED}", text)
+        elif len(secret) >= _SHORTEST_WITHIN_A_WORD:
             text = text.replace(secret, REDACTED)
         elif len(secret) >= _SHORTEST:
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", REDACTED, text)
