@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
 from profile_generation.errors import UsageError
@@ -31,14 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
     """By format. None may replace an input or another output."""
-    inputs = [Path(name).expanduser() for name in (arguments.run_a, arguments.run_b)]
+    inputs = [Path(os.path.expanduser(name)) for name in (arguments.run_a, arguments.run_b)]
     run_files = [path / name for path in inputs for name in ("run.json", "results.csv", "report.html")]
     taken = {path.resolve() for path in inputs + run_files}
     outputs = {}
     for name in _FORMATS:
         if (given := getattr(arguments, name)) is None:
             continue
-        path = outputs[name] = Path(given).expanduser()
+        path = outputs[name] = Path(os.path.expanduser(given))
         if path.is_dir() or path.resolve() in taken:
             raise UsageError(
                 f"--{name} {given}: that is a folder, an input or another output. Name a new file."

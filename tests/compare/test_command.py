@@ -57,6 +57,8 @@ def compare(tmp_path, capsys, monkeypatch):
         ({"rate": scaled(1.5)}, ["5%"], 0),
         ({"rate": [70, 110, 95, 80, 100]}, ["5%"], 0),  # past the limit, and within the noise
         ({"rate": [20, 110]}, ["5%"], 2),  # so noisy that a third less proves nothing
+        ({"rate": [76, 84]}, ["5%"], 2),  # a fifth less, which two samples cannot prove
+        ({"rate": [97, 103]}, ["5%"], 0),
         ({"rate": [100]}, ["5%"], 2),
         ({"ttft": scaled(0.6)}, ["5%"], 3),
         ({"ttft": scaled(0.6)}, ["5%", "ttft.p50:25%"], 0),
@@ -118,6 +120,14 @@ def test_a_gate_corrects_over_all_points(compare):
     among_many = compare(run_of(a, *others), run_of(b, *others), "--fail-if-worse", "2%")
     assert among_many.status == 0
     assert "Past the limit, but within the noise: output_tok_per_s at c1" in among_many.text
+
+
+def test_three_repeats_do_not_pass_a_plain_slowdown_among_many_points(compare):
+    others = [point(concurrency) for concurrency in range(2, 21)]
+    a, b = run_of(point(), *others), run_of(point(rate=[78, 80, 82]), *others)
+    found = compare(a, b, "--fail-if-worse", "5%")
+    assert found.changes["output_tok_per_s"]["high"] < 0.9
+    assert (found.status, "Cannot judge output_tok_per_s at c1" in found.text) == (2, True)
 
 
 @pytest.mark.parametrize("status", ["missing", "partial", "out_of_memory", "pending"])
@@ -224,6 +234,10 @@ def test_one_process_offers_its_rounds_and_never_its_tokens(compare, tmp_path):
     assert (
         compare(a, measured("wobbly", [9, 13, 11])).changes["tpot.p50"]["verdict"] == "no detectable change"
     )
+    # The same tail reads shorter in a round than in a whole process.
+    mixed = compare(a, run_of(point(2)), "--fail-if-worse", "ttft.p99:5%")
+    assert (mixed.status, mixed.changes["ttft.p99"]["ratio"]) == (2, None)
+    assert mixed.changes["ttft.p50"]["ratio"] == pytest.approx(1)
     assert compare(a, measured("once", [15]), "--fail-if-worse", "5%").status == 2
     next(slow.rglob("tokens.npz")).write_bytes(b"cut")
     damaged = compare(a, slow, "--fail-if-worse", "5%")
@@ -292,6 +306,11 @@ def test_upstreams_throughput_csv(compare):
 def test_bad_input_is_named(compare, a, arguments, words):
     found = compare(a, run_of(point()), *arguments)
     assert (found.status, words in found.text) == (2, True), found.text
+
+
+def test_an_unknown_home_and_damaged_variants_give_no_traceback(compare):
+    assert compare(Path("~no-such-user/a.csv"), run_of(point())).status == 2
+    assert compare(run_of(point(), variants=[1]), run_of(point())).status == 0
 
 
 def test_an_output_never_replaces_an_input(compare, tmp_path):

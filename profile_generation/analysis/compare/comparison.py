@@ -116,11 +116,21 @@ def _change(
         change.ratio = b.value / a.value
         which = _which(a.samples < 2, b.samples < 2)
         change.reason = f"there is only one sample in {which}; measure with --repeat 5"
+    elif a.sample != b.sample and _is_extreme(metric):
+        change.reason = (
+            f"{_which(a.sample == 'round', b.sample == 'round')} has only rounds, whose tails are shorter "
+            "than a whole process's; measure both with --repeat 5"
+        )
     else:
         ratio = ratio_of_means(values_a, values_b)
         change.ratio, change.low, change.high = ratio.value, ratio.low, ratio.high
         change.p_value = ratio.p_value
     return change
+
+
+def _is_extreme(metric: Metric) -> bool:
+    """Its expected value depends on how many requests a sample holds."""
+    return metric.path[-1] in ("min", "max") or (metric.percent or 0) > 50
 
 
 def _which(in_a: bool, in_b: bool) -> str:

@@ -55,8 +55,9 @@ class _View:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        variant = (self.run.settings.get("variants") or {}).get(self.point.varied.get("variant"), {})
-        return {**self.run.settings, **variant, **self.point.varied}
+        variants, name = self.run.settings.get("variants"), str(self.point.varied.get("variant"))
+        variant = variants.get(name) if isinstance(variants, dict) else None
+        return {**self.run.settings, **(variant if isinstance(variant, dict) else {}), **self.point.varied}
 
     @property
     def resolved(self) -> dict[str, Any]:

@@ -12,6 +12,10 @@ from profile_generation.errors import UsageError
 GATED_BY_DEFAULT = ("output_tok_per_s", "ttft.p50", "tpot.p50")
 #: An estimate this much worse that is still not significant shows data too noisy to judge.
 BLIND_SPOT = 0.25
+#: The same with two samples, where even a small spread makes the test blind.
+BLIND_SPOT_OF_TWO = 0.1
+#: With fewer samples, the correction over a whole table can hide a change that is plain by itself.
+ENOUGH_SAMPLES = 5
 _GATE = re.compile(r"(?:(.+?)\s*[:=]\s*)?(\d+\.?\d*|\.\d+)\s*%", re.ASCII)
 
 
@@ -64,8 +68,19 @@ def decide(pairs: list[Pair]) -> Outcome:
     return "passed" if "passed" in outcomes and "undecided" not in outcomes else "undecided"
 
 
+def _blind(change: Change, threshold: float) -> bool:
+    """Whether a change that is not significant is so for want of data."""
+    samples = min(change.a.samples, change.b.samples)
+    if worse_by(change) > max(threshold, BLIND_SPOT_OF_TWO if samples == 2 else BLIND_SPOT):
+        return True
+    if samples >= ENOUGH_SAMPLES or change.low is None or change.high is None:
+        return False
+    at_least = 1 - change.high if METRICS[change.metric].higher_is_better else change.low - 1
+    return at_least > threshold
+
+
 def _decide(change: Change, threshold: float) -> Outcome:
-    if change.verdict == "no detectable change" and worse_by(change) > max(threshold, BLIND_SPOT):
+    if change.verdict == "no detectable change" and _blind(change, threshold):
         change.verdict = "too little data"
         change.reason = "the noise could hide even this much; measure more repeats"
     if change.verdict == "too little data":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -83,7 +84,7 @@ class Side:
 
 def open_side(name: str) -> Side:
     """A run folder, its run.json, or a CSV."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     try:
         with open(path, "rb") as file:
             is_csv = b"{" not in file.read(16) and path.suffix.lower() != ".json"
