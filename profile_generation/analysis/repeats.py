@@ -26,6 +26,11 @@ def too_few(distribution: Distribution, percent: float) -> bool:
     return 0 < distribution.count * (100 - percent) < 100
 
 
+def estimated(point: Point, *path: str) -> bool:
+    """`path` leads to a figure, as in `estimated(point, "metrics", "tpot_ms")`."""
+    return point.sources.get(".".join(path[:2]), "").startswith("estimated")
+
+
 def t_95(degrees_of_freedom: float) -> float:
     """Standard errors in half a 95% interval."""
     from scipy.special import stdtrit

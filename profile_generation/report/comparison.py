@@ -65,7 +65,7 @@ def _value(estimate: Estimate, unit: str) -> str:
     if estimate.value is None:
         return ABSENT
     text = size(estimate.value) if unit == "bytes" else f"{figure(estimate.value)} {unit}"
-    return text + "*" * estimate.thin
+    return "~" * estimate.estimated + text + "*" * estimate.thin
 
 
 def _ratio(value: float | None) -> str:
@@ -102,6 +102,8 @@ def _changes(comparison: Comparison) -> Table:
         )
     if any(estimate.thin for estimate in estimates):
         notes.append("* Too few values for this percentile in each sample: it is close to their maximum.")
+    if any(estimate.estimated for estimate in estimates):
+        notes.append("~ An estimate, not a measurement: that run's own report says why.")
     if not all(pair.equal_tokens for pair, _ in pairs):
         notes.append("‡ The real token counts differ, so the runs did not do the same work.")
     metrics_by_reason: dict[str, list[str]] = defaultdict(list)

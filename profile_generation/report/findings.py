@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from profile_generation.analysis.explain.stalls import CAUSES
+from profile_generation.analysis.repeats import estimated
 from profile_generation.report.curves import Curve, curves, knee, load_of, load_words
 from profile_generation.report.sections.capacity import capacity_tables
 from profile_generation.report.sections.explain import NOTABLE_SHARE, efficiency_of, percent, stalls_of
@@ -77,7 +78,8 @@ def _best(run: Run) -> Iterator[Finding]:
         text = f"{figure(metrics.output_tok_per_s)} output tokens/s, at {label(best)}."
         if metrics.ttft_ms.p50 is not None:
             text += f" There the median request waits {figure(metrics.ttft_ms.p50)} ms for its first token"
-            text += f", then {figure(metrics.tpot_ms.p50)} ms a token." if metrics.tpot_ms.count else "."
+            pace = "an estimated " * estimated(best, "metrics", "tpot_ms") + figure(metrics.tpot_ms.p50)
+            text += f", then {pace} ms a token." if metrics.tpot_ms.count else "."
         yield Finding("good", "Best throughput:" if len(run.points) > 1 else "Throughput:", text)
 
 

@@ -228,7 +228,13 @@ def test_one_process_offers_its_rounds_and_never_its_tokens(compare, tmp_path):
 
     a, slow = measured("a", [10, 10.1, 9.9]), measured("slow", [15, 15.1, 14.9])
     found = compare(a, slow, "--fail-if-worse", "5%", "ttft.p99:5%")
-    expected = {"value": pytest.approx(15), "samples": 3, "sample": "round", "thin": False}
+    expected = {
+        "value": pytest.approx(15),
+        "samples": 3,
+        "sample": "round",
+        "thin": False,
+        "estimated": False,
+    }
     assert (found.status, found.changes["tpot.p50"]["b"]) == (3, expected)
     assert "understates the noise" in found.text and "50.0 ms*" in found.text
     assert (
@@ -273,6 +279,18 @@ def test_our_own_csv_gives_its_real_token_counts(compare):
     header, row = UPSTREAM.splitlines()
     own = f"{header},status,requests_ok,mean_input_tokens,mean_output_tokens\n{row},ok,10,128,40.5\n"
     assert compare(own, run_of(point())).json["unfair"][0]["a"] == "128 in, 40.5 out"
+
+
+def test_estimates_and_simulated_figures_keep_their_label(compare):
+    guessed = point()
+    guessed.sources["metrics.tpot_ms"] = "estimated: no counts"
+    found = compare(run_of(point()), run_of(guessed))
+    assert [name for name, each in found.changes.items() if each["b"]["estimated"]] == ["tpot.p50"]
+    assert (found.text.count("~10.0 ms"), "~ An estimate" in found.text) == (1, True)
+    header, row = UPSTREAM.splitlines()
+    own = f"{header},status,backend,simulated,estimates\n{row},ok,my:Engine,true,metrics.itl_ms\n"
+    found = compare(own, run_of(point()))
+    assert (found.json["simulated"], found.changes["itl.p50"]["a"]["estimated"]) == (True, True)
 
 
 def test_upstreams_throughput_csv(compare):

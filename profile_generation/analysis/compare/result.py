@@ -26,6 +26,8 @@ class Estimate(Struct, kw_only=True):
     sample: Sample | None = None
     #: A percentile with not one whole value beyond it in each sample.
     thin: bool = False
+    #: The run calls this figure an estimate, and its `sources` say why.
+    estimated: bool = False
 
 
 class Change(Struct, kw_only=True):

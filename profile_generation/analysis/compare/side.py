@@ -18,7 +18,7 @@ from profile_generation.analysis.compare.upstream_csv import read_csv
 from profile_generation.analysis.evidence import Evidence
 from profile_generation.analysis.named import ENERGY, Metric
 from profile_generation.analysis.point import load_evidence
-from profile_generation.analysis.repeats import too_few
+from profile_generation.analysis.repeats import estimated, too_few
 from profile_generation.store.files import DamagedFile
 from profile_generation.store.folder import load_run, repeat_folder
 from profile_generation.store.recording import Recording, load_recording
@@ -55,7 +55,9 @@ class Side:
         thin = bool(metric.percent and any(too_few(metric.distribution(h), metric.percent) for h in holders))
         # The median of a single request is that request, which is all that a round of one session has.
         thin &= metric.percent != 50
-        return Estimate(value=statistics.fmean(values), samples=len(values), sample=sample, thin=thin), values
+        found = Estimate(value=statistics.fmean(values), samples=len(values), sample=sample, thin=thin)
+        found.estimated = estimated(point, *metric.path)
+        return found, values
 
     def _rounds_of(self, point: Point) -> list[Repeat]:
         closed_grid = self.run.command != "throughput" and point.rate is None and point.prompt_tokens

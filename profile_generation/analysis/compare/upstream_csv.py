@@ -12,6 +12,7 @@ from pathlib import Path
 
 from profile_generation.errors import UsageError
 from profile_generation.settings.text import decode_text
+from profile_generation.store.schema.engine import EngineInfo
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.memory import Memory
 from profile_generation.store.schema.run import Point, Repeat, Run
@@ -123,6 +124,7 @@ def _sweep_point(row: _Row) -> Point:
         backend=row.cells.get("backend", ""),
         metrics=metrics,
         memory=Memory(gpu_peak_bytes=None if per_gpu is None else round(per_gpu)),
+        sources=dict.fromkeys(row.cells.get("estimates", "").split(), "estimated"),
     )
 
 
@@ -156,6 +158,8 @@ def read_csv(path: Path) -> Run:
             raise UsageError(f"{row.where} repeats a point, so this run varied a setting. Name its folder.")
         point = points.setdefault(key, read)
         repeat = Repeat(index=len(point.repeats), metrics=read.metrics, memory=read.memory)
+        if row.cells.get("simulated", "").lower() == "true":
+            repeat.engine = EngineInfo(name=read.backend, simulated=True)
         repeat.status = "ok" if read.metrics.output_tok_per_s else "failed"
         point.status = "ok" if "ok" in (point.status, repeat.status) else "failed"
         point.repeats.append(repeat)

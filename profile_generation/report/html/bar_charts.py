@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from profile_generation.analysis.repeats import estimated
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json
 from profile_generation.report.sections.explain import CAUSE_NAMES, INFERRED, stalls_of
@@ -20,6 +21,11 @@ _MEMORY_COLOURS = {
     "KV reserved": "--reserved",
     "other": "--neutral",
     "total": "--neutral",
+}
+_MEMORY_FIGURES = {
+    "weights": "weights_bytes",
+    "KV in use": "kv_used_peak_bytes",
+    "KV reserved": "kv_pool_bytes",
 }
 _CAUSE_COLOURS = {name: f"--stall-{cause}" for cause, name in CAUSE_NAMES.items()}
 
@@ -87,6 +93,15 @@ def _memory(chart_id: str, title: str, caption: str, stacks: Sequence[Stack]) ->
     scaled = [
         (point, {name: size / scale for name, size in parts.items() if size}) for point, parts in stacks
     ]
+    guessed = [
+        part
+        for part, name in _MEMORY_FIGURES.items()
+        if any(parts.get(part) and estimated(point, "memory", name) for point, parts in stacks)
+    ]
+    if chart_id == "gpu-memory" and any(estimated(point, "memory", "gpu_peak_bytes") for point, _ in stacks):
+        guessed.append("the total")
+    if guessed:
+        caption += f" Estimated: {', '.join(guessed)}."
     return _chart(chart_id, title, caption, scaled, _MEMORY_COLOURS, "memory", unit)
 
 

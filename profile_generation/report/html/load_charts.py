@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from profile_generation.analysis.repeats import too_few
+from profile_generation.analysis.repeats import estimated, too_few
 from profile_generation.report.curves import Curve, frontier, load_of
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json
@@ -32,6 +32,11 @@ def shown_latencies(points: Sequence[Point]) -> list[str]:
         names.append("chunk_gap_ms")
     names = [name for name in names if any(getattr(point.metrics, name).count for point in points)]
     return names + ["e2e_ms"] * (len(names) % 2 or not names)
+
+
+def estimate_note(points: Sequence[Point], name: str) -> str:
+    note = " Estimated: the server gave no token count for each chunk."
+    return note * any(estimated(point, "metrics", name) for point in points)
 
 
 def throughput_charts(curves: list[Curve]) -> list[Chart]:
@@ -159,6 +164,7 @@ def _trade_off(curves: list[Curve]) -> Chart:
     ]
     basis = f"1 ÷ the {statistic} {LATENCIES[metric]}" if streamed else "a request's tokens ÷ its latency"
     caption = f"Up and to the right is better. Speed is {basis}." + _marks(traces)
+    caption += estimate_note(points, metric)
     limits = [(1e3 / pace.limit_ms, str(pace))] if pace and streamed else []
     layout = {
         "xaxis": plot.value_axis("speed for one user (tokens/s)", map(speed, points)),
@@ -219,8 +225,7 @@ def _latency(curves: list[Curve], name: str) -> Chart:
     caption = "Solid: median. Dotted: p99." + _marks(traces)
     if any(too_few(getattr(point.metrics, name), 99) for point in points):
         caption += " ×: too few samples for a p99."
-    if any(point.sources.get(f"metrics.{name}", "").startswith("estimated") for point in points):
-        caption += " Estimated: the server gave no token count for each chunk."
+    caption += estimate_note(points, name)
     title = f"{LATENCIES[name].capitalize()} against load"
     return Chart(f"load-{name}", title, caption, traces, layout)
 

@@ -6,10 +6,11 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 
+from profile_generation.analysis.repeats import estimated
 from profile_generation.report.findings import fastest
 from profile_generation.report.table import Table, figure, label, size
 from profile_generation.settings.option import flag
-from profile_generation.store.schema.run import Run
+from profile_generation.store.schema.run import Point, Run
 
 
 def tiles(run: Run) -> list[tuple[str, str, str, str]]:
@@ -19,13 +20,15 @@ def tiles(run: Run) -> list[tuple[str, str, str, str]]:
     if best := fastest(run):
         found.append(("Best throughput", figure(best.metrics.output_tok_per_s), "tokens/s", label(best)))
     for title, name in (("Quickest first token", "ttft_ms"), ("Quickest decode", "tpot_ms")):
-        if known := [(d.p50, label(p)) for p in ok if (d := getattr(p.metrics, name)).count]:
+        if known := [
+            (d.p50, _where(p, "metrics", name)) for p in ok if (d := getattr(p.metrics, name)).count
+        ]:
             value_ms, where = min(known)
             found.append(
                 (title, figure(value_ms), "ms" if name == "ttft_ms" else "ms/token", f"median, {where}")
             )
     for title, name in (("Peak GPU memory", "gpu_peak_bytes"), ("Peak host memory", "host_peak_bytes")):
-        if known := [(peak, label(p)) for p in ok if (peak := getattr(p.memory, name))]:
+        if known := [(peak, _where(p, "memory", name)) for p in ok if (peak := getattr(p.memory, name))]:
             peak_bytes, where = max(known)
             number, unit = size(peak_bytes).split()
             found.append((title, number, unit, where))
@@ -33,6 +36,10 @@ def tiles(run: Run) -> list[tuple[str, str, str, str]]:
     others = Counter(point.status.replace("_", " ") for point in run.points if point.status != "ok")
     rest = ", ".join(f"{count} {status}" for status, count in others.items())
     return [*found, ("Points ok", str(len(ok)), f"of {len(run.points)}", rest or "none failed")]
+
+
+def _where(point: Point, *path: str) -> str:
+    return label(point) + " (estimated)" * estimated(point, *path)
 
 
 def _distinct(words: Iterable[str | None]) -> list[str]:

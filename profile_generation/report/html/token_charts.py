@@ -10,7 +10,7 @@ import numpy as np
 from profile_generation.analysis import latency
 from profile_generation.report.curves import Curve
 from profile_generation.report.html import plot
-from profile_generation.report.html.load_charts import LATENCIES
+from profile_generation.report.html.load_charts import LATENCIES, estimate_note
 from profile_generation.report.html.plot import Chart, Json
 from profile_generation.report.html.thinning import tail_curve
 from profile_generation.report.table import label
@@ -92,9 +92,8 @@ def tail_charts(all_lines: list[Lines], curves: list[Curve], names: Sequence[str
                 "yaxis": plot.value_axis(f"{LATENCIES[name]} (ms)", plot.values_of(traces, "y")),
             }
             title = f"Distribution of {LATENCIES[name]}"
-            caption = "Each line ends at its slowest sample, so a short line has few samples." + _shades(
-                traces
-            )
+            caption = "Each line ends at its slowest sample, so a short line has few samples."
+            caption += _shades(traces) + estimate_note([each.point for each in all_lines], name)
             charts.append(Chart(f"tail-{name}", title, caption, traces, layout))
     return charts
 
@@ -112,7 +111,8 @@ def position_charts(all_lines: list[Lines], curves: list[Curve]) -> list[Chart]:
                 "yaxis": plot.value_axis(f"{word} token latency (ms)", plot.values_of(traces, "y")),
             }
             title = f"{word.capitalize()} token latency against position"
-            charts.append(Chart(f"position-{word}", title, caption + _shades(traces), traces, layout))
+            notes = _shades(traces) + estimate_note([each.point for each in all_lines], "itl_ms")
+            charts.append(Chart(f"position-{word}", title, caption + notes, traces, layout))
     return charts
 
 

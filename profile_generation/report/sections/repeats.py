@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from profile_generation.analysis.named import METRICS, PER_GPU
-from profile_generation.analysis.repeats import too_few
+from profile_generation.analysis.repeats import estimated, too_few
 from profile_generation.report.table import ABSENT, GIB, Column, Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 
@@ -36,7 +36,8 @@ def _cell(point: Point, name: str) -> str:
         return ABSENT
     scale = GIB if metric.unit == "bytes" else 1
     thin = metric.percent and any(too_few(metric.distribution(r), metric.percent) for r in point.repeats)
-    return f"{figure(found.mean / scale)} ± {figure((found.high - found.mean) / scale)}{'*' if thin else ''}"
+    text = f"{figure(found.mean / scale)} ± {figure((found.high - found.mean) / scale)}"
+    return "~" * estimated(point, *metric.path) + text + "*" * bool(thin)
 
 
 def _count(point: Point) -> str:
@@ -53,5 +54,7 @@ def tables(run: Run) -> list[Table]:
     notes = ["The mean of the repeats' own figures ± half its 95% interval. Other tables pool the repeats."]
     if any(cell.endswith("*") for row in rows for cell in row[2:]):
         notes.append("* A repeat has too few samples for this percentile.")
+    if any(cell.startswith("~") for row in rows for cell in row[2:]):
+        notes.append("~ An estimate.")
     title = "Repeats (simulated)" if any(point.simulated for point in points) else "Repeats"
     return [Table(title, ["point", "repeats\nok", *(_SHOWN[name] for name in names)], rows, notes)]
