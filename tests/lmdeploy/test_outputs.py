@@ -116,3 +116,26 @@ def test_the_gpus_are_the_engines_resolved_devices_and_not_tp(monkeypatch, engin
     assert readings.gpu_uuids(engine, SimpleNamespace(tp=1)) == uuids
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")  # CUDA's order need not be the driver's
     assert readings.gpu_uuids(engine, SimpleNamespace(tp=1)) is None
+
+
+def test_another_makers_accelerator_is_not_taken_for_the_cpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace())
+    assert readings.gpu_uuids(SimpleNamespace(), SimpleNamespace(tp=1, device_type="ascend")) is None
+
+
+LOAD = {"running_requests": 3, "waiting_requests": 1, "kv_used_fraction": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        ({}, {**LOAD, "kv_block_tokens": 64, "kv_capacity_tokens": 6400}),
+        ({"attn_cp_size": 2}, {**LOAD, "kv_block_tokens": 128, "kv_capacity_tokens": 12800}),
+        ({"outer_dp_size": 2, "attn_dp_size": 2}, {"kv_block_tokens": 64, "kv_capacity_tokens": 25600}),
+    ],
+)
+def test_one_turbomind_ranks_counts_are_not_given_as_the_engines(layout, expected):
+    metrics = SimpleNamespace(active_seqs=3, waiting_seqs=1, total_blocks=100, active_blocks=25)
+    config = SimpleNamespace(enable_metrics=True, cache_block_seq_len=64, **layout)
+    engine = SimpleNamespace(engine_config=config, get_schedule_metrics=lambda: metrics)
+    assert readings.current_memory(engine, config, rules_for("turbomind", (0, 12, 3))) == expected

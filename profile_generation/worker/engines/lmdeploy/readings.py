@@ -65,10 +65,10 @@ def gpu_uuids(engine: Any, config: Any) -> list[str] | None:
     import torch
 
     if getattr(config, "device_type", "cuda") != "cuda":
-        return []
+        return None  # an empty list would say that the model is in host memory
     indices = device_indices(engine, config)
     if type(reach(engine, "executor")).__name__ == "RayExecutor" and (
-        os.environ["RAY_ADDRESS"] != "local" or len(indices) < torch.cuda.device_count()
+        os.environ["RAY_ADDRESS"] != "local" or len(indices) != torch.cuda.device_count()
     ):
         return None  # Ray chose the cards
     visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
@@ -114,6 +114,7 @@ def _storage_bytes(tensors: Iterable[Any]) -> int:
 def current_memory(engine: Any, config: Any, rules: Rules) -> dict[str, float]:
     """Only reads counters. The PyTorch engine's are not thread-safe, so this belongs on its loop."""
     found: dict[str, float] = {}
+    ranks = _layout(engine, "outer_dp_size") * _layout(engine, "attn_dp_size")
     metrics = _schedule_metrics(engine, config)
     if metrics is not None:
         found.update(running_requests=metrics.active_seqs, waiting_requests=metrics.waiting_seqs)
@@ -124,10 +125,17 @@ def current_memory(engine: Any, config: Any, rules: Rules) -> dict[str, float]:
         found["kv_used_fraction"] = 1 - free_blocks() / engine.cache_config.num_gpu_blocks
     elif rules.counts_blocks and reach(metrics, "total_blocks"):
         found["kv_used_fraction"] = metrics.active_blocks / metrics.total_blocks
-        found["kv_block_tokens"] = config.cache_block_seq_len
-        # The counts are those of one data-parallel rank.
-        found["kv_capacity_tokens"] = metrics.total_blocks * config.cache_block_seq_len * config.dp
+        # Context-parallel ranks each keep their own share of a sequence's tokens in a block.
+        found["kv_block_tokens"] = config.cache_block_seq_len * _layout(engine, "attn_cp_size")
+        found["kv_capacity_tokens"] = metrics.total_blocks * found["kv_block_tokens"] * ranks
+    if ranks > 1:  # TurboMind answers for its first rank alone. The pools are alike; their loads are not.
+        return {name: found[name] for name in ("kv_block_tokens", "kv_capacity_tokens") if name in found}
     return found
+
+
+def _layout(engine: Any, name: str) -> int:
+    """One size of the layout that TurboMind derived from tp, dp and cp. 1 for the PyTorch engine."""
+    return int(reach(engine, "engine_config." + name) or 1)
 
 
 def _schedule_metrics(engine: Any, config: Any) -> Any:
