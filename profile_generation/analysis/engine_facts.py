@@ -29,8 +29,7 @@ def annotate(point: Point, evidence: Evidence) -> None:
     if reason := _why_queued(point, facts, recordings):
         message = (
             f"the engine queued requests instead of running all {point.metrics.peak_concurrency} at once: "
-            f"{reason}. The wait is part of first-token latency. Raise --max-batch-size or the KV pool "
-            "(--cache-max-entry-count), or lower the load."
+            f"{reason}. The wait is part of first-token latency. {_more_room(evidence)}, or lower the load."
         )
         point.warnings.append(Notice("engine_queued", message))
     s = evidence.settings
@@ -41,6 +40,15 @@ def annotate(point: Point, evidence: Evidence) -> None:
             "prompts share a prefix, so prefill looks too fast. Use another --seed, or restart the server."
         )
         point.warnings.append(Notice("unexpected_cache_hits", message))
+
+
+def _more_room(evidence: Evidence) -> str:
+    """Names only flags that this backend takes."""
+    if evidence.settings.uses_server:
+        return "Raise the batch limit or the KV pool where the server starts"
+    if evidence.settings.backend == "simulated":
+        return "Raise --max-batch-size"
+    return "Raise --max-batch-size or the KV pool (--cache-max-entry-count)"
 
 
 def _facts(recordings: Sequence[Recording]) -> EngineFacts:

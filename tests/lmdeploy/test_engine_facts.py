@@ -1,5 +1,7 @@
 """The engine's own figures, and the warning that it queued requests."""
 
+import re
+
 import pytest
 
 from profile_generation.analysis.engine_facts import annotate
@@ -81,3 +83,16 @@ def test_cache_hits_warn_only_where_none_were_meant():
     assert "75% of the prompt tokens" in warnings(annotated(hit(96)))["unexpected_cache_hits"]
     assert not annotated(hit(96), shared_prefix=96).warnings
     assert not annotated(hit(20)).warnings
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        ({"backend": "pytorch"}, ["--max-batch-size", "--cache-max-entry-count"]),
+        ({"backend": "simulated"}, ["--max-batch-size"]),
+        ({"url": "localhost:1"}, []),
+    ],
+)
+def test_the_advice_names_only_flags_that_the_backend_takes(given, named):
+    message = warnings(annotated(in_turn(facts={"queue_ms": 100}), **given))["engine_queued"]
+    assert re.findall(r"--[\w-]+", message) == named
