@@ -9,7 +9,7 @@ import re
 from profile_generation.errors import UsageError, did_you_mean
 from profile_generation.monitor.gpus import survey
 from profile_generation.plan.spec import Variant
-from profile_generation.runner.engine_flags import LmdeployInstall, check_flags
+from profile_generation.runner.engine_flags import LmdeployInstall, check_flags, option_count
 from profile_generation.runner.interpreter import Interpreter, inspect_interpreter
 from profile_generation.settings.engine import BUILT_IN_BACKENDS
 from profile_generation.settings.settings import Settings
@@ -46,6 +46,7 @@ def resolve(variant: Variant) -> Variant:
     if settings.backend in releases.BACKENDS:
         install = install or LmdeployInstall(releases.release_name(releases.NEWEST), {})
         warnings += _release_warnings(settings.backend, install)
+        gpus_needed(settings)  # refuses counts that are none
     settings, dropped = check_flags(settings, variant.varied, install, chosen_by_user)
     if settings.torch_trace:
         _check_trace(settings, install)
@@ -66,13 +67,17 @@ def auto_backend(interpreter: Interpreter) -> tuple[str, str]:
 def gpus_needed(settings: Settings) -> int:
     """The cards to set aside for one worker. Once it has loaded, the engine says which it really uses."""
     options = settings.engine_flags() | settings.engine_option
-    tp, dp, cp, ep = (int(options.get(name, 1)) for name in ("tp", "dp", "cp", "ep"))
     if options.get("device") == "cpu" or (settings.uses_server and settings.server_cmd is None):
         return 0
+    tp, dp, cp, ep = (option_count(options, name) for name in ("tp", "dp", "cp", "ep"))
     if settings.backend == "pytorch":  # its dp divides these among ranks
         return max(tp, ep)
-    if settings.backend == "turbomind" and (options.get("devices") or options.get("device_num")):
-        return len(options.get("devices") or ()) or int(options["device_num"])
+    if settings.backend == "turbomind" and (devices := options.get("devices")) is not None:
+        if not (isinstance(devices, list) and devices):
+            raise UsageError(f"--engine-option devices: expected a list such as [0,1], not '{devices}'.")
+        return len(devices)
+    if settings.backend == "turbomind" and options.get("device_num") is not None:
+        return option_count(options, "device_num")
     return dp * tp * math.gcd(cp, ep)
 
 
@@ -113,8 +118,8 @@ def _lmdeploy_install(settings: Settings, interpreter: Interpreter) -> LmdeployI
         command = _install_command(settings, interpreter, "lmdeploy", "lmdeploy")
         raise _NotInstalled(
             f"--backend {settings.backend} needs lmdeploy, which is not installed in "
-            f"{interpreter.executable}. Run: {command}  "
-            "Or give --python an interpreter that has it."
+            f"{interpreter.executable}. Give --python an interpreter that has it, or install it. "
+            f"Run: {command}"
         )
     install = LmdeployInstall(version, interpreter.config_fields)
     if install.release < releases.OLDEST:
@@ -137,12 +142,10 @@ def _check_transformers(settings: Settings, interpreter: Interpreter, chosen_by_
     subject = "--backend transformers"
     if not chosen_by_user:
         subject = f"--backend auto takes transformers ({auto_backend(interpreter)[1]}), which"
-    other = (
-        "  Or name lmdeploy's: --backend turbomind or --backend pytorch." if "lmdeploy" in packages else ""
-    )
+    other = " lmdeploy's engines are --backend turbomind and pytorch." if "lmdeploy" in packages else ""
     command = _install_command(settings, interpreter, "transformers", f"'transformers>={wanted}' torch")
     raise _NotInstalled(
-        f"{subject} cannot run: in {interpreter.executable}, {problem}. Run: {command}{other}"
+        f"{subject} cannot run: in {interpreter.executable}, {problem}.{other} Run: {command}"
     )
 
 
@@ -183,7 +186,7 @@ def _check_trace(settings: Settings, install: LmdeployInstall | None) -> None:
         raise UsageError("--torch-trace: the simulated engine runs no torch operators. Leave it out.")
     if install is None:
         return
-    if int(settings.engine_option.get("dp", settings.dp)) > 1:
+    if option_count(settings.engine_flags() | settings.engine_option, "dp") > 1:
         raise UsageError(
             "--torch-trace: lmdeploy writes no trace at shutdown with --dp above 1. Leave one out."
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from profile_generation.errors import UsageError, did_you_mean
 from profile_generation.settings.option import flag
 from profile_generation.settings.server import placeholders
 from profile_generation.settings.settings import ENGINE_FLAGS, Settings
-from profile_generation.settings.values import key_name
+from profile_generation.settings.values import integer, key_name
 from profile_generation.worker.engines.lmdeploy import flags
 from profile_generation.worker.engines.lmdeploy.releases import Release, parse_release
 from profile_generation.worker.engines.options import SIMULATED_OPTIONS, TRANSFORMERS_OPTIONS
@@ -86,6 +87,14 @@ def check_flags(
     return settings, warnings
 
 
+def option_count(options: Mapping[str, Any], name: str) -> int:
+    """Such as tp. A flag has been parsed, but an `--engine-option` can hold anything."""
+    try:
+        return integer()(options.get(name, 1))
+    except ValueError as expected:
+        raise UsageError(f"--engine-option {name}: expected {expected}, not '{options[name]}'.") from None
+
+
 def _asks_nothing(name: str, value: object, install: LmdeployInstall | None) -> bool:
     return value == _NOTHING_ASKED.get(name) or (install is not None and (name, value) == ("device", "cuda"))
 
@@ -104,11 +113,23 @@ def _problem(settings: Settings, name: str, value: object, install: LmdeployInst
         config, field = flags.field_of(settings.backend, name)
         has_field = not install.config_fields or field in install.config_fields.get(config, ())
         if span and span.holds(install.release) and has_field:
-            return None
+            return _lone_rank(settings) if (settings.backend, name) == ("pytorch", "dp") else None
         engine = f"--backend {settings.backend} in lmdeploy {install.version}"
     shown = flag(name) if spans is flags.FLAGS[name] else f"{flag(name)} {value}"
     takers = flags.describe_spans(spans) or "--backend transformers"
     return f"{shown} has no effect on {engine}. It is taken by {takers}."
+
+
+def _lone_rank(settings: Settings) -> str | None:
+    """lmdeploy raises this itself, but only after it has started Ray, and again for every point."""
+    options = settings.engine_flags() | settings.engine_option
+    tp, dp, ep = (option_count(options, name) for name in ("tp", "dp", "ep"))
+    if dp == 1 or max(tp, ep) == 1 or "LMDEPLOY_DP_MASTER_ADDR" in os.environ:
+        return None
+    return (
+        "--dp above 1 makes the PyTorch engine one rank of several, which cannot start without the others "
+        "and LMDEPLOY_DP_MASTER_ADDR. All ranks are started by --backend turbomind or a --server-cmd."
+    )
 
 
 def _upstream_accepted(

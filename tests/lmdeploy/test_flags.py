@@ -148,7 +148,11 @@ def test_each_flag_reaches_its_field_or_is_refused(version):
         ),
         ("0.18.0", {"backend": "pytorch", **DFLASH, "speculative_num_draft_tokens": 2}, "Leave one out"),
         ("0.18.0", {"backend": "turbomind", "torch_trace": True}, "--worker-prefix 'nsys profile"),
-        ("0.18.0", {"backend": "pytorch", "torch_trace": True, "dp": 2, "tp": 2}, "--dp above 1"),
+        ("0.18.0", {"backend": "pytorch", "torch_trace": True, "dp": 2}, "no trace at shutdown"),
+        ("0.18.0", {"backend": "pytorch", "dp": 2, "tp": 2}, "LMDEPLOY_DP_MASTER_ADDR"),
+        ("0.18.0", {"backend": "pytorch", "engine_option": "tp=abc"}, "tp: expected a whole number"),
+        ("0.18.0", {"backend": "turbomind", "engine_option": "devices=1"}, "a list such as [0,1]"),
+        ("0.18.0", {"backend": "turbomind", "engine_option": "device_num=x"}, "device_num: expected"),
         ("0.4.2", {"backend": "pytorch", "torch_trace": True, "tp": 2}, "lmdeploy 0.9.0 or later"),
         ("0.4.2", {"backend": "transformers"}, "transformers 4.41.2 is older than 5.27"),
         (None, {"backend": "transformers", "tp": 2}, "taken by --backend turbomind or --backend pytorch"),
@@ -178,6 +182,18 @@ def test_what_upstream_accepted_is_dropped_with_a_warning(command, backend, name
     assert codes(variant) == ["flag_ignored"]
     assert variant.settings.engine_flags() == {"tp": 2}
     assert "no effect" in refusal("0.18.0", command, {name: value}, backend=backend, **{name: value})
+
+
+def test_a_pytorch_rank_needs_its_peers_unless_upstream_dropped_dp(monkeypatch):
+    variant = resolved("0.18.0", "throughput", backend="pytorch", tp=2, dp=2)
+    assert (codes(variant), variant.settings.engine_flags()) == (["flag_ignored"], {"tp": 2})
+    monkeypatch.setenv("LMDEPLOY_DP_MASTER_ADDR", "127.0.0.1")
+    assert codes(resolved("0.18.0", backend="pytorch", tp=2, dp=2)) == ["single_dp_rank"]
+
+
+def test_an_install_command_ends_its_message_so_that_it_can_be_copied():
+    assert refusal("0.4.2", backend="transformers").endswith("install 'transformers>=5.27' torch")
+    assert refusal(backend="pytorch").endswith("install 'profile-generation[lmdeploy]'")
 
 
 def test_upstreams_command_line_runs_where_auto_takes_transformers(monkeypatch):
