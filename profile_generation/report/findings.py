@@ -75,7 +75,8 @@ def _capacity(run: Run) -> Iterator[Finding]:
 def _best(run: Run) -> Iterator[Finding]:
     if best := fastest(run):
         metrics = best.metrics
-        text = f"{figure(metrics.output_tok_per_s)} output tokens/s, at {label(best)}."
+        text = "an estimated " * estimated(best, "metrics", "output_tok_per_s")
+        text += f"{figure(metrics.output_tok_per_s)} output tokens/s, at {label(best)}."
         if metrics.ttft_ms.p50 is not None:
             text += f" There the median request waits {figure(metrics.ttft_ms.p50)} ms for its first token"
             pace = "an estimated " * estimated(best, "metrics", "tpot_ms") + figure(metrics.tpot_ms.p50)
@@ -180,7 +181,7 @@ def _failure(point: Point) -> str:
     metrics = point.metrics
     text = f"{label(point)}: {point.status.replace('_', ' ')}"
     if metrics.requests_failed:
-        text += f", requests: {metrics.requests_ok} succeeded, {metrics.requests_failed} failed ({failures_text(point)})"
+        text += f", requests: {metrics.requests_ok} succeeded, {metrics.requests_failed} failed ({failures_text(metrics)})"
     return f"{text} – {point.error}" if point.error else text
 
 

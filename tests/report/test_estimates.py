@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -12,7 +13,9 @@ def test_an_estimate_is_labelled_wherever_the_page_shows_it(tmp_path, source):
     run = grid(tmp_path, loads=(2,), lengths=((16, 16),), repeats=2)
     (point,) = run.points
     memory = [f"memory.{name}_bytes" for name in ("gpu_peak", "weights", "kv_pool", "kv_used_peak")]
-    point.sources |= dict.fromkeys(["metrics.itl_ms", "metrics.tpot_ms", *memory], source)
+    point.sources |= dict.fromkeys(
+        ["metrics.itl_ms", "metrics.tpot_ms", "metrics.output_tok_per_s", *memory], source
+    )
     write_html(run)
     page = (tmp_path / "report.html").read_text()
     charts = json.loads(page.split('type="application/json">')[1].split("</script>")[0])["charts"]
@@ -20,11 +23,11 @@ def test_an_estimate_is_labelled_wherever_the_page_shows_it(tmp_path, source):
     found = (
         {chart["id"] for chart in charts if "Estimated:" in chart["caption"]},
         page.count("c2 16→16 (estimated)"),
-        "then an estimated" in page,
+        "then an estimated" in page and bool(re.search(r"an estimated [\d.,]+ output", page)),
         [cell.startswith("~") for cell in repeats.rows[0][2:]],
     )
     if source == "measured":
         assert found == (set(), 0, False, [False] * 5)
     else:
         ids = {"trade-off", "load-itl_ms", "tail-itl_ms", "position-median", "position-slowest", "gpu-memory"}
-        assert found == (ids, 2, True, [False, False, True, True, True])
+        assert found == (ids | {"throughput"}, 3, True, [True, False, True, True, True])

@@ -35,7 +35,8 @@ def shown_latencies(points: Sequence[Point]) -> list[str]:
 
 
 def estimate_note(points: Sequence[Point], name: str) -> str:
-    note = " Estimated: the server gave no token count for each chunk."
+    counted = "replies" if name == "output_tok_per_s" else "each chunk"
+    note = f" Estimated: the server gave no token count for {counted}."
     return note * any(estimated(point, "metrics", name) for point in points)
 
 
@@ -49,6 +50,7 @@ def throughput_charts(curves: list[Curve]) -> list[Chart]:
     ]
     layout = {"xaxis": _load_axis(points), "yaxis": plot.value_axis(_THROUGHPUT, map(_throughput, points))}
     caption = "Tokens really produced, from the first request's start to the last token." + _marks(traces)
+    caption += estimate_note(points, "output_tok_per_s")
     return [_trade_off(curves), Chart("throughput", "Throughput against load", caption, traces, layout)]
 
 
@@ -164,7 +166,7 @@ def _trade_off(curves: list[Curve]) -> Chart:
     ]
     basis = f"1 ÷ the {statistic} {LATENCIES[metric]}" if streamed else "a request's tokens ÷ its latency"
     caption = f"Up and to the right is better. Speed is {basis}." + _marks(traces)
-    caption += estimate_note(points, metric)
+    caption += estimate_note(points, "output_tok_per_s") or estimate_note(points, metric)
     limits = [(1e3 / pace.limit_ms, str(pace))] if pace and streamed else []
     layout = {
         "xaxis": plot.value_axis("speed for one user (tokens/s)", map(speed, points)),

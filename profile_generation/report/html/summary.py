@@ -18,7 +18,8 @@ def tiles(run: Run) -> list[tuple[str, str, str, str]]:
     ok = [point for point in run.points if point.status == "ok"]
     found = []
     if best := fastest(run):
-        found.append(("Best throughput", figure(best.metrics.output_tok_per_s), "tokens/s", label(best)))
+        where = _where(best, "metrics", "output_tok_per_s")
+        found.append(("Best throughput", figure(best.metrics.output_tok_per_s), "tokens/s", where))
     for title, name in (("Quickest first token", "ttft_ms"), ("Quickest decode", "tpot_ms")):
         if known := [
             (d.p50, _where(p, "metrics", name)) for p in ok if (d := getattr(p.metrics, name)).count
