@@ -57,7 +57,7 @@ def load_evidence(run: Run, point: Point) -> tuple[Evidence, list[str]]:
             continue
         folder, recording, samples = repeat_folder(run, point, repeat.index), None, None
         try:
-            if repeat.metrics.requests_ok is not None or (folder / RECORDING_FILE).exists():
+            if repeat.status in ("ok", "partial") or (folder / RECORDING_FILE).exists():
                 recording = load_recording(folder)
         except DamagedFile as error:
             damaged.append(str(error))
@@ -106,6 +106,8 @@ def _fill(point: Point, evidence: Evidence) -> None:
         return
     point.metrics = latency.metrics(evidence.recordings)
     for each in evidence.measured:
+        if each.recording is None and each.repeat.metrics.requests_ok is not None:
+            continue  # its file is damaged, and the saved figures are all that is left
         alone, its_own = _blank(point), Evidence(evidence.settings, [each])
         alone.metrics = point.metrics if len(evidence.measured) == 1 else latency.metrics(its_own.recordings)
         memory.annotate(alone, its_own)
@@ -137,7 +139,15 @@ def _note_latency_sources(point: Point, evidence: Evidence) -> None:
             )
     if point.simulated:
         point.sources["metrics"] = "simulated: no model ran"
-    short = sum(int((r.request_output_tokens < r.request_asked_tokens)[r.ok].sum()) for r in recordings)
+    # A count that is only an estimate does not show that a request ended early.
+    short = sum(
+        int(
+            (r.request_output_tokens < r.request_asked_tokens)[
+                r.ok & (r.fact("output_from_usage") != 0)
+            ].sum()
+        )
+        for r in recordings
+    )
     if short and metrics.requests_ok and metrics.output_tokens:
         message = (
             f"{short} of {metrics.requests_ok} requests ended early; the figures use the real lengths "

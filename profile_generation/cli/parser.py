@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from profile_generation.errors import UsageError, did_you_mean
 
+_MAY_HOLD_A_KEY = ("--header", "--server-cmd", "--extra-body")
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **arguments: Any) -> None:
@@ -28,4 +30,11 @@ class Parser(argparse.ArgumentParser):
                 raise UsageError(
                     f"{name} is not a flag of '{self.prog}'.{did_you_mean(name, flags)} See --help."
                 )
-        return self.parse_intermixed_args(words)
+        arguments, stray = self.parse_known_intermixed_args(words)
+        if stray and any(word.startswith(_MAY_HOLD_A_KEY) for word in words):
+            self.error(
+                f"{len(stray)} stray words, not shown in case one is a key. Quote a value that has spaces"
+            )
+        if stray:
+            self.error(f"unrecognized arguments: {' '.join(stray)}")
+        return arguments

@@ -20,6 +20,7 @@ class Checkpoint:
     shape_absent: str = ""
     dtype: str | None = None
     quant_method: str | None = None
+    max_positions: int | None = None
 
 
 @functools.cache
@@ -50,4 +51,13 @@ def read_checkpoint(model: str, *, download: bool = True) -> Checkpoint:
             source = f"absent: no safetensors header could be read, and {error}"
     dtype = config.get("dtype") or config.get("torch_dtype")
     method = quantization.get("quant_method")
-    return Checkpoint(shape, weights, source, shape_absent, dtype and str(dtype), method and str(method))
+    positions = config.get("max_position_embeddings")
+    return Checkpoint(
+        shape,
+        weights,
+        source,
+        shape_absent,
+        dtype and str(dtype),
+        method and str(method),
+        positions if isinstance(positions, int) else None,
+    )

@@ -30,14 +30,14 @@ def model_file(model: str, name: str, *, download: bool = True) -> Path | None:
 
     try:
         cached = try_to_load_from_cache(model, name)
-        if cached is None and download and _hub_answers(model, name):
+        if cached is None and download and hub_answers(model, name):
             cached = hf_hub_download(model, name)
     except Exception:  # the hub's errors, and its HTTP library's, differ between releases
         return None
     return Path(cached) if isinstance(cached, str) else None
 
 
-def _hub_answers(model: str, name: str) -> bool:
+def hub_answers(model: str, name: str) -> bool:
     """One try. A download would retry for half a minute, for every file."""
     global _hub_silent_until_s
     from huggingface_hub import get_hf_file_metadata, hf_hub_url

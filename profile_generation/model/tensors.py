@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from profile_generation.model.files import is_hub_name, model_file, read_json
+from profile_generation.model.files import hub_answers, is_hub_name, model_file, read_json
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -62,6 +62,8 @@ def _tensor(name: str, dtype: str, shape: list[int], offsets: tuple[int, int]) -
 def _from_hub(model: str) -> list[Tensor] | None:
     from huggingface_hub import get_safetensors_metadata
 
+    if not hub_answers(model, "config.json"):
+        return None
     try:
         files = get_safetensors_metadata(model).files_metadata.values()
     except Exception:  # the hub's errors, and its HTTP library's, differ between releases

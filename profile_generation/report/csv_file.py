@@ -42,16 +42,21 @@ def csv_text(rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
-def _axis_column(key: str) -> Column:
+#: Axes whose values a fixed column already shows.
+_SHOWN_AXES = ("backend", "model", "max_batch_size", "session_len")
+
+
+def _axis_column(key: str, taken: set[str]) -> Column:
+    name = f"vary_{key}" if key in taken else key
     return Column(
-        key, lambda point: repr(value) if isinstance(value := point.varied.get(key), float) else value
+        name, lambda point: repr(value) if isinstance(value := point.varied.get(key), float) else value
     )
 
 
 def write_results(run: Run, path: Path) -> None:
     columns = [*COLUMNS, Column("model", lambda point: point.varied.get("model", run.settings.get("model")))]
-    fixed = {column.name for column in columns}
-    axes = dict.fromkeys(key for point in run.points for key in point.varied if key not in fixed)
-    columns += map(_axis_column, axes)
+    taken = {column.name for column in columns}
+    axes = dict.fromkeys(key for point in run.points for key in point.varied if key not in _SHOWN_AXES)
+    columns += [_axis_column(key, taken) for key in axes]
     rows = [[cell(column.value(point), column.decimals) for column in columns] for point in run.points]
     write_text(path, csv_text([[column.name for column in columns], *rows]))

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from profile_generation.report import sections
 from profile_generation.report.console import note, plain, say, write
-from profile_generation.report.sections.latency import SIMULATED, failures_text, gib_per_gpu
+from profile_generation.report.sections.latency import SIMULATED, failures_text, gib_per_gpu, is_estimate
 from profile_generation.report.table import ABSENT, Table, label
-from profile_generation.store.folder import LOG_FILE, RESULTS_FILE, RUN_FILE, repeat_folder
+from profile_generation.store.folder import RESULTS_FILE, RUN_FILE
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.run import Point, Repeat, Run
 
@@ -72,7 +72,7 @@ def _summary(run: Run, point: Point, metrics: Metrics) -> list[str]:
     rounds = (
         f", test_round: {run.settings['test_round']}" if run.command == "sweep" and point.rate is None else ""
     )
-    estimate = " (estimated)" if point.sources.get("metrics.itl_ms", "").startswith("estimated") else ""
+    estimate, rates = (" (estimated)" * is_estimate(point, name) for name in ("itl_ms", "output_tok_per_s"))
     mean_in, mean_out = (
         round((total or 0) / ok, 1) for total in (metrics.input_tokens, metrics.output_tokens)
     )
@@ -83,11 +83,12 @@ def _summary(run: Run, point: Point, metrics: Metrics) -> list[str]:
         f"first_token latency(min, max, ave): {_range(metrics.ttft_ms)}",
         f"total_token latency(min, max, ave): {_range(metrics.e2e_ms)}",
         f"token_latency percentiles(50%,75%,95%,99%)(s): {_seconds(itl.p50, itl.p75, itl.p95, itl.p99)}{estimate}",
-        f"throughput(output): {metrics.output_tok_per_s:.2f} token/s, throughput(total): {metrics.total_tok_per_s:.2f} token/s",
+        f"throughput(output): {metrics.output_tok_per_s:.2f} token/s, "
+        f"throughput(total): {metrics.total_tok_per_s:.2f} token/s{rates}",
     ]
 
 
-def print_point(run: Run, point: Point, repeat: Repeat, said: set[str]) -> None:
+def print_point(run: Run, point: Point, repeat: Repeat, log: Path, said: set[str]) -> None:
     """`said` keeps what is true of every point from being repeated."""
     heading = label(point) + (
         f", repeat {repeat.index + 1} of {len(point.repeats)}" if len(point.repeats) > 1 else ""
@@ -101,17 +102,17 @@ def print_point(run: Run, point: Point, repeat: Repeat, said: set[str]) -> None:
     if repeat.metrics.duration_s:
         lines += _summary(run, point, repeat.metrics)
     if repeat.metrics.requests_failed:
-        lines.append(
-            f"requests: {repeat.metrics.requests_ok} succeeded, {repeat.metrics.requests_failed} failed ({failures_text(point)})"
-        )
+        ok, failed = repeat.metrics.requests_ok, repeat.metrics.requests_failed
+        lines.append(f"requests: {ok} succeeded, {failed} failed ({failures_text(repeat.metrics)})")
     if repeat.error:
         lines += [
             *f"error: {repeat.error}".splitlines(),
-            f"log: {_shown(repeat_folder(run, point, repeat.index) / LOG_FILE)}",
+            f"log: {_shown(log)}",
         ]
     once = [f"warning ({warning.code}): {warning.message}" for warning in point.warnings]
-    if (gib := gib_per_gpu(point)) is not None:
-        lines.append(f"mem(GB): {gib:.2f}")
+    if (gib := gib_per_gpu(repeat.memory)) is not None:
+        source = point.sources.get("memory.gpu_peak_bytes", "")
+        lines.append(f"mem(GB): {gib:.2f}" + (f" ({source})" if source.startswith("estimated") else ""))
     elif repeat.engine and (why := point.sources.get("memory.gpu_peak_bytes")):
         once.insert(0, f"mem(GB) is empty: {why.removeprefix('absent: ')}")
     lines += [line for line in once if line not in said]

@@ -24,7 +24,7 @@ from profile_generation.worker.engines.transformers_load import free_host_bytes
 
 _MEANINGS = {
     rules.QUEUES: "the KV pool or max_batch_size holds fewer requests than are in flight, so some wait",
-    rules.TOO_LONG: "one request is more than the whole KV pool holds, so it fails or is cut short",
+    rules.TOO_LONG: "one request is more than the context or the whole KV pool holds, so it fails or is cut short",
     rules.NO_LOAD: "the weights and a KV pool do not fit; try a larger --tp or a quantized model",
 }
 

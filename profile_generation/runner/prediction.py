@@ -67,6 +67,12 @@ class Prediction:
                 return f"tp={tp} does not divide its {shape.heads} heads and {kv_heads} KV heads evenly"
         return self.room.lacking if self.room else None
 
+    @property
+    def context_tokens(self) -> float:
+        """lmdeploy runs past the model's positions; transformers does not."""
+        positions = self.held.checkpoint.max_positions if self.held.backend == "transformers" else None
+        return float(min(self.options.get("session_len", math.inf), positions or math.inf))
+
     def request_tokens(self, length: int) -> float:
         """The pool's tokens that a request holds at its end."""
         shape, block = self.held.checkpoint.shape, self.block_tokens
@@ -122,6 +128,8 @@ class Prediction:
         """One verdict, or two where the overhead decides. Empty if unknown."""
         if self.obstacle:
             return [NO_LOAD]
+        if length > self.context_tokens:
+            return [TOO_LONG]
         pools = [self.pool_tokens(free) for free in self.free_bytes()]
         if None in pools:
             return []

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from profile_generation.errors import UsageError
-from profile_generation.settings.config import saved_form
+from profile_generation.settings.config import CONFIG_FILE, saved_form
 from profile_generation.settings.config_file import read_config
 from profile_generation.settings.option import flag
 from profile_generation.settings.settings import OPTIONS, Settings, known_name, make_settings, parse_value
-from profile_generation.store.folder import RUN_FILE, load_run
-from profile_generation.store.schema.run import Point, Run
+from profile_generation.store.folder import RESULTS_FILE, RUN_FILE, load_run
+from profile_generation.store.schema.run import Notice, Point, Repeat, Run
 
 
 def saved_run(settings: Settings) -> Run | None:
     """The run that `--resume` goes on with; None for a new one."""
-    if settings.out is None or not Path(settings.out, RUN_FILE).is_file():
+    if settings.out is None:
+        return None
+    if not Path(settings.out, RUN_FILE).is_file():
+        for name in (CONFIG_FILE, RESULTS_FILE, "report.html"):
+            if os.path.exists(os.path.join(settings.out, name)):
+                raise UsageError(f"a run in {settings.out} would overwrite its {name}. Choose another --out.")
         return None
     if settings.resume:
         return load_run(settings.out)
@@ -68,6 +74,28 @@ def check_same_engine(saved: Point, planned: Point) -> None:
             if getattr(saved, name) != getattr(planned, name)
         ]
     )
+
+
+def changes_since_resume(run: Run, point: Point, repeat: Repeat) -> list[Notice]:
+    """What flags do not show: another release of the engine, or another kind of GPU."""
+    found: dict[str, str] = {}
+    for other in run.points if run.resumes and repeat.engine else ():
+        for earlier in (each for each in other.repeats if each.engine):
+            was, now = _card_names(earlier), _card_names(repeat)
+            if was and now and was != now:
+                found.setdefault("gpu_changed", f"measured on {now}, but {other.id} on {was}")
+            was, now = _release(earlier), _release(repeat)
+            if other.varied == point.varied and was != now:
+                found.setdefault("engine_changed", f"measured on {now}, but {other.id} on {was}")
+    return [Notice(code, f"{what}. Start a new run to compare rows.") for code, what in found.items()]
+
+
+def _card_names(repeat: Repeat) -> str:
+    return " and ".join(sorted({gpu.name for gpu in repeat.memory.gpus if gpu.name}))
+
+
+def _release(repeat: Repeat) -> str:
+    return f"{repeat.engine.name} {repeat.engine.version}" if repeat.engine else ""
 
 
 def _refuse(differences: list[str]) -> None:

@@ -105,16 +105,17 @@ class Session:
         self._send(plan)
         limit_s = self._settings.stall_timeout
         best, moved_s = Progress(0, 0, 0), time.monotonic()
+        pause_s = plan.longest_pause_s
         while not isinstance(message := self._receive(), Result):
             if isinstance(message, Progress):
                 on_progress(message)
-                if (
-                    message.tokens > best.tokens
-                    or message.requests_done > best.requests_done
-                    or not message.requests_in_flight
-                ):
+                woke = message.requests_in_flight and not best.requests_in_flight
+                if woke or message.tokens > best.tokens or message.requests_done > best.requests_done:
                     best, moved_s = message, time.monotonic()
-            if time.monotonic() - moved_s > limit_s + STALL_GRACE_S:
+            # With nothing in flight, the plan itself may be waiting.
+            if time.monotonic() - moved_s > limit_s + STALL_GRACE_S + (
+                0 if best.requests_in_flight else pause_s
+            ):
                 raise self._hung(
                     f"no session got a token for {limit_s:g} s ({best.tokens:,} tokens and {best.requests_done:,} requests "
                     "were done). If the engine is only slow, raise --stall-timeout."

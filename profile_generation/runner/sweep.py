@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import datetime
 import platform
-import re
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,14 +22,24 @@ from profile_generation.report.throughput_csv import append_throughput
 from profile_generation.runner import interrupts, outputs
 from profile_generation.runner.gpus import chosen_gpus, hardware
 from profile_generation.runner.job import Job, Outcome
-from profile_generation.runner.resume import check_same_engine, check_same_settings, saved_run
+from profile_generation.runner.load_failures import LoadFailures
+from profile_generation.runner.resume import (
+    changes_since_resume,
+    check_same_engine,
+    check_same_settings,
+    saved_run,
+)
 from profile_generation.runner.sizing import engine_options
 from profile_generation.runner.station import Station
 from profile_generation.settings.config import CONFIG_FILE, config_text, saved_form
 from profile_generation.settings.settings import Settings
 from profile_generation.store.files import write_text
 from profile_generation.store.folder import LOG_FILE, locked, new_folder, repeat_folder
-from profile_generation.store.schema.run import Environment, Notice, Point, Repeat, Run
+from profile_generation.store.recording import RECORDING_FILE
+from profile_generation.store.schema.run import Environment, Point, Repeat, Run
+
+#: A good repeat is measured again in a folder with this suffix, and replaced only by another good one.
+_CANDIDATE = ".new"
 
 
 class Sweep:
@@ -46,16 +56,15 @@ class Sweep:
             max(sizing, key=lambda spec: spec.most_sessions),
             max(sizing, key=lambda spec: spec.longest_request_tokens + spec.settings.cache_block_seq_len),
         ]
-        #: By variant: the last failure to load, and why it is no longer tried.
-        self._load_failures: dict[str, str] = {}
-        self._given_up: dict[str, str] = {}
+        self._load_failures = LoadFailures()
         self._under_way: dict[tuple[str, int], Job] = {}
-        self._has_loaded = False
-        self._has_results = any(point.engine for point in run.points)
+        self._has_loaded = self._has_results = any(point.engine for point in run.points)
         self._said: set[str] = set()
 
     def add(self, spec: PointSpec) -> Point:
-        options = {} if spec.settings.uses_server else engine_options(spec, self._sizing)
+        options = (
+            spec.settings.engine_flags() if spec.settings.uses_server else engine_options(spec, self._sizing)
+        )
         point = Point(
             id=spec.id,
             concurrency=spec.concurrency,
@@ -81,24 +90,14 @@ class Sweep:
         for index in range(self.settings.repeat):
             for spec in specs:
                 point = self.add(spec)
-                redone = any(warning.code in self.settings.redo for warning in point.warnings)
-                repeat = point.repeats[index]
-                if (
-                    repeat.status != "ok"
-                    or redone
-                    or (spec.settings.torch_trace and index == 0 and not repeat.traces)
-                ):
-                    folder = repeat_folder(self.run, point, index)
-                    jobs.append(
-                        Job(
-                            spec,
-                            index,
-                            engine_options(spec, self._sizing),
-                            folder,
-                            self.run.resumes,
-                            self._gpus,
-                        )
-                    )
+                repeat, folder = point.repeats[index], repeat_folder(self.run, point, index)
+                if repeat.status == "ok" and (folder / RECORDING_FILE).exists():
+                    redone = any(warning.code in self.settings.redo for warning in point.warnings)
+                    if not (redone or (spec.settings.torch_trace and index == 0 and not repeat.traces)):
+                        continue
+                    folder = folder.with_suffix(_CANDIDATE)
+                options = engine_options(spec, self._sizing)
+                jobs.append(Job(spec, index, options, folder, self.run.resumes, self._gpus))
         return jobs
 
     def measure(self, spec: PointSpec) -> Point:
@@ -120,43 +119,53 @@ class Sweep:
     def begin(self, job: Job) -> bool:
         """Clear the job's place. False if it is not worth trying."""
         point = self._points[job.spec.id]
-        reason = self._given_up.get(repr(job.spec.varied))
         with interrupts.shielded():
-            if reason is None and point.repeats[job.repeat].status != "pending":
-                # Saved before its files go, so that run.json never speaks of files that are not there.
-                self.record(job, Outcome(Repeat(index=job.repeat)))
-            if reason is not None:
+            if reason := self._load_failures.why_not(job.spec):
                 if point.repeats[job.repeat].status == "pending":
                     point.repeats[job.repeat].error = reason
                     summarize(self.run, point)
                 return False
+            if point.repeats[job.repeat].status != "pending":
+                # Saved before its files go, so that run.json never speaks of files that are not there.
+                self.record(job, Outcome(Repeat(index=job.repeat)))
             shutil.rmtree(job.folder, ignore_errors=True)
             self._under_way[job.spec.id, job.repeat] = job
         return True
 
     def record(self, job: Job, outcome: Outcome) -> None:
-        point = self._points[job.spec.id]
+        """Save an outcome, unless it would replace a good one: only `finish` does that."""
+        point, repeat = self._points[job.spec.id], outcome.repeat
         with interrupts.shielded():
             self._under_way.pop((job.spec.id, job.repeat), None)
-            point.repeats[job.repeat] = outcome.repeat
-            summarize(self.run, point)
-            self._has_results |= outcome.repeat.status != "pending" and not outcome.bad_input
-            self.save()
+            if not _replaces_good(job):
+                point.repeats[job.repeat] = repeat
+                summarize(self.run, point)
+                self._has_results |= repeat.status not in ("pending", "interrupted") and not outcome.bad_input
+                self.save()
 
     def finish(self, job: Job, outcome: Outcome) -> None:
         """Save and show a job's outcome. Raises UsageError if no point can work."""
         point, repeat = self._points[job.spec.id], outcome.repeat
-        self._note_engine_change(point, repeat)
         with interrupts.shielded():
+            if _replaces_good(job) and repeat.status == "ok":
+                place = repeat_folder(self.run, point, job.repeat)
+                shutil.rmtree(place, ignore_errors=True)
+                job = dataclasses.replace(job, folder=job.folder.rename(place))
             self.record(job, outcome)
-            if self.settings.command == "throughput" and self.settings.csv and point.status == "ok":
+            if changes := changes_since_resume(self.run, point, repeat):
+                repeat.warnings += changes
+                self.record(job, outcome)
+            appended = self.settings.command == "throughput" and point.status == repeat.status == "ok"
+            if appended and self.settings.csv:
                 self._append_csv(point, Path(self.settings.csv))
         self.display.job_done()
         if outcome.bad_input and not self._has_loaded:
             raise UsageError(f"{repeat.error}\nThe log is {job.folder / LOG_FILE}")
-        print_point(self.run, point, repeat, self._said)
+        print_point(self.run, point, repeat, job.folder / LOG_FILE, self._said)
+        if _replaces_good(job):
+            note("The point keeps its earlier measurement.")
         self._has_loaded |= not outcome.load_failed
-        self._watch_loading(repr(job.spec.varied), repeat.error if outcome.load_failed else None)
+        self._load_failures.see(job.spec, repeat.error if outcome.load_failed else None)
 
     def save(self) -> None:
         # An earlier run's CSV is kept until this run has something to put in its place.
@@ -169,7 +178,7 @@ class Sweep:
             cut = Repeat(
                 index=job.repeat, status="interrupted", error="the sweep was stopped. Go on with --resume."
             )
-            self.record(job, Outcome(cut, bad_input=True))
+            self.record(job, Outcome(cut))
 
     def _append_csv(self, point: Point, path: Path) -> None:
         try:
@@ -177,32 +186,9 @@ class Sweep:
         except OSError as error:
             note(f"warning: cannot append to {path}: {error.strerror}. The figures are in the run folder.")
 
-    def _note_engine_change(self, point: Point, repeat: Repeat) -> None:
-        for other in self.run.points if self.run.resumes and repeat.engine else ():
-            if (
-                other.varied == point.varied
-                and other.engine
-                and repeat.engine
-                and other.engine.version != repeat.engine.version
-            ):
-                message = (
-                    f"measured on {repeat.engine.name} {repeat.engine.version}, but {other.id} on {other.engine.version}. "
-                    "Start a new run to compare rows."
-                )
-                repeat.warnings.append(Notice("engine_changed", message))
-                return
 
-    def _watch_loading(self, variant: str, error: str | None) -> None:
-        # Pids, sizes and addresses differ between two occurrences of one failure.
-        failure = re.sub(r"0x[0-9a-f]+|\d+", "#", error.splitlines()[0]) if error else ""
-        if error and self._load_failures.get(variant) == failure:
-            self._given_up[variant] = (
-                f"not run, because loading failed twice in the same way: {error.splitlines()[0]}"
-            )
-            note(
-                "The same load failure twice: the other points of this engine are left out. Mend it, then use --resume."
-            )
-        self._load_failures[variant] = failure
+def _replaces_good(job: Job) -> bool:
+    return job.folder.suffix == _CANDIDATE
 
 
 def wants_trace(job: Job, outcome: Outcome) -> bool:
@@ -222,8 +208,8 @@ def open_sweep(
         for spec in specs:
             sweep.add(spec)
         try:
-            write_text(folder / CONFIG_FILE, config_text(settings))
             sweep.save()
+            write_text(folder / CONFIG_FILE, config_text(settings))
         except (OSError, outputs.CannotSave) as error:
             raise UsageError(
                 f"cannot write the run folder {folder}: {error}. Choose another --out."
@@ -250,6 +236,9 @@ def _open_run(settings: Settings, folder: Path) -> Run:
     if run := saved_run(settings):
         check_same_settings(run, settings)
         run.resumes += 1
+        present = sorted({warning.code for point in run.points for warning in point.warnings})
+        for code in set(settings.redo).difference(present):
+            note(f"--redo {code}: no point has that warning. This run's: {', '.join(present) or 'none'}.")
         run.given = sorted(settings.given)
         run.settings = saved_form(settings)
         return run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import time
@@ -58,8 +59,12 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 def save_run(run: Run) -> None:
     saved = msgspec.to_builtins(run)
     del saved["path"]
+    try:
+        data = msgspec.json.encode(saved)
+    except UnicodeEncodeError:  # a file name that is not UTF-8, in a setting or in an engine's error
+        data = msgspec.json.encode(json.loads(json.dumps(saved, ensure_ascii=False).encode(errors="replace")))
     with replacing(Path(run.path, RUN_FILE)) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(saved), indent=1) + b"\n")
+        file.write(msgspec.json.format(data, indent=1) + b"\n")
 
 
 def new_folder(model: str) -> Path:

@@ -58,3 +58,10 @@ class Plan:
     @property
     def turns(self) -> list[Turn]:
         return [turn for conversation in self.conversations for turn in conversation.turns]
+
+    @property
+    def longest_pause_s(self) -> float:
+        """The longest that the plan itself can leave an engine idle."""
+        starts_s = [0.0, *(conversation.start_s or 0.0 for conversation in self.conversations)]
+        gaps_s = [later - earlier for earlier, later in zip(starts_s, starts_s[1:])]
+        return max([self.stagger_s, *gaps_s, *(turn.think_s for turn in self.turns)])

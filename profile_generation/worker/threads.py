@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,8 @@ from typing import Any, Iterable
 
 from profile_generation.worker.script import Exchange, Script
 from profile_generation.worker.seam import EngineDriver, memory_periods_s
+
+MEMORY_CALL_S = 1.0
 
 
 class ThreadDriver(EngineDriver):
@@ -25,7 +28,10 @@ class ThreadDriver(EngineDriver):
                 (self._open_loop if script.plan.open_loop else self._closed_loop)(script, pool, poller)
         finally:
             finished.set()
-        poller.join()
+        poller.join(MEMORY_CALL_S)
+        if poller.is_alive():
+            print("memory() does not return, so it is no longer called.", file=sys.stderr)
+            self.has_memory = False
 
     def _closed_loop(self, script: Script, pool: ThreadPoolExecutor, poller: threading.Thread) -> None:
         gate = threading.Barrier(script.plan.slots + 1, action=script.start)
@@ -68,6 +74,8 @@ class ThreadDriver(EngineDriver):
                 if exchange.text is not None:
                     exchange.use_tokenized(self.engine.encode(exchange.text))
                 stream = self.engine.stream_infer(exchange.request)
+                if isinstance(stream, (list, tuple)):  # all was made before we saw any of it
+                    exchange.record.facts["buffered"] = 1
                 try:
                     self._read(stream, exchange)
                 finally:

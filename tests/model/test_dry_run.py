@@ -52,6 +52,13 @@ def test_which_points_fit_queue_or_cannot_run(dry_run):
     assert "estimated from config.json" in output
 
 
+@pytest.mark.parametrize("engine", ["transformers", "turbomind --session-len 4096"])
+def test_a_request_beyond_the_context_does_not_fit(dry_run, engine):
+    flags = f"--backend {engine} --gpu-memory 80GiB -c 1 -pt 8000 -ct 128"
+    output = dry_run({"max_position_embeddings": 4096}, flags)
+    assert re.search(r"8,128 \S+ \S+ too long", output)
+
+
 def test_each_variant_gets_its_own_prediction(dry_run):
     flags = "--backend pytorch --gpu-memory 11GiB --vary tp=1,2,3,16 -c 4 -pt 64 -ct 64 --repeat 2"
     output = dry_run({}, flags)

@@ -32,6 +32,7 @@ def _raise(error):
 
 FAULTS = {
     "raise": lambda: _raise(ValueError("boom in the engine")),
+    "bad_bytes": lambda: _raise(OSError("no file caf\udce9")),
     "exit": lambda: sys.exit(1),
     "os_exit": lambda: os._exit(7),
     "segfault": lambda: ctypes.string_at(0),
@@ -91,6 +92,8 @@ class Faulty:
     def steps(self, request):
         self.note("prompts", request.prompt_ids)
         fault = None if "when" in self.options else self.fault_for(request)
+        if Path("broken").exists():
+            raise ValueError("broken")
         if fault == "empty":
             return
         yield 1
@@ -132,6 +135,22 @@ class AsyncFaulty(Faulty):
         for step in self.steps(request):
             await asyncio.sleep(600 if step is None else self.step_s)
             yield step
+
+
+class Eager:
+    """Hands over everything at once, and blocks for ever in its second `memory()`."""
+
+    def __init__(self, model, options):
+        self.calls = 0
+
+    def stream_infer(self, request):
+        while self.calls < 2:
+            time.sleep(0.01)
+        return [1] * request.max_new_tokens
+
+    def memory(self):
+        self.calls += 1
+        time.sleep(600 * (self.calls > 1))
 
 
 def notes(folder, name):

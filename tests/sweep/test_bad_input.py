@@ -47,6 +47,11 @@ def test_bad_input_exits_2_before_anything_is_made(tmp_path, monkeypatch, capsys
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
+def test_an_unquoted_header_is_not_echoed(capsys):
+    assert main(["m", "--header", "Authorization:", "Bearer", "sk-secret"]) == 2
+    assert "sk-secret" not in capsys.readouterr().err
+
+
 def test_a_model_swallowed_by_a_list_flag_gets_a_hint(capsys):
     assert main(["-c", "1", "2", "model"]) == 2
     assert "Name it first" in capsys.readouterr().err

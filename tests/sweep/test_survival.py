@@ -11,6 +11,7 @@ from profile_generation.runner.deaths import explain_death
 from tests.support.chaos import kill_and_resume
 from tests.support.command import Finished, cli, measure
 from tests.support.engines import ASYNC_FAULTY, faulty, grid, notes
+from tests.support.nvml import GPU_ENGINE, Driver
 from tests.support.processes import Background, wait_until
 
 
@@ -28,6 +29,7 @@ def log_of(done, index):
         ("segfault", "crashed", "SIGSEGV"),
         ("sigkill", "crashed", "SIGKILL"),
         ("os_exit", "crashed", "status 7"),
+        ("bad_bytes", "failed", "no file caf"),
         ("exit", "failed", "SystemExit"),
         ("memory_error", "out_of_memory", "lower concurrency"),
         ("cuda_oom", "out_of_memory", "Tried to allocate"),
@@ -142,6 +144,40 @@ def test_resume_runs_only_what_is_not_ok_and_refuses_other_settings(tmp_path):
     done = measure(tmp_path, *engine, *grid(prompts=(3, 4, 5)), "--resume", "--stall-timeout", 99)
     assert (done.status, len(notes(tmp_path, "loads"))) == (0, 4)
     assert (done.points[0], done.points[2]) == (before[0], before[2])
+
+
+def test_a_failed_redo_keeps_the_good_measurement_and_a_lost_recording_is_measured_again(tmp_path):
+    (before,) = measure(tmp_path, *faulty(fault="short"), *grid(), "--allow-short-output").points
+    file = tmp_path / "run/points" / before["id"] / "0/tokens.npz"
+    (tmp_path / "broken").touch()
+    done = measure(tmp_path, "--resume", "--redo", "short_output", "mistyped")
+    assert done.points == [before] and file.exists()
+    assert "keeps its earlier" in done.stderr and "mistyped: no point has that warning" in done.stderr
+
+    (tmp_path / "broken").unlink()
+    file.unlink()
+    assert measure(tmp_path, "--resume").status == 0 and file.exists()
+
+
+def test_resuming_on_another_kind_of_gpu_warns(tmp_path):
+    driver = Driver.create(tmp_path, 2)
+    driver.set(1, name="Another")
+    first = measure(tmp_path, "m", "--backend", GPU_ENGINE, *grid((1, 2)), "--gpus", 0, env=driver.env)
+    (first.folder / "points" / first.points[1]["id"] / "0/tokens.npz").unlink()
+    done = measure(tmp_path, "--resume", "--gpus", 1, env=driver.env)
+    assert ["gpu_changed" in row["warnings"] for row in done.rows] == [False, True]
+
+
+def test_a_blocked_memory_call_and_a_reply_in_one_piece_cost_only_their_figures(tmp_path):
+    done = measure(tmp_path, "m", "--backend", "tests.support.engines:Eager", *grid())
+    assert (done.status, done.rows[0]["50%(s)"]) == (0, "") and float(done.rows[0]["e2e_p50_ms"]) > 0
+
+
+def test_a_users_own_files_in_out_are_not_overwritten(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/config.yaml").write_text("# mine")
+    assert measure(tmp_path, *faulty(), *grid()).status == 2
+    assert (tmp_path / "run/config.yaml").read_text() == "# mine"
 
 
 def _full_on_call(monkeypatch, module, name, calls):

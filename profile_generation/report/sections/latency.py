@@ -7,8 +7,10 @@ from operator import attrgetter
 
 from profile_generation.analysis.latency import SAMPLES
 from profile_generation.analysis.repeats import too_few
+from profile_generation.report.sections.memory import marked
 from profile_generation.report.table import ABSENT, GIB, Column, Table, figure, label
-from profile_generation.store.schema.latency import Distribution
+from profile_generation.store.schema.latency import Distribution, Metrics
+from profile_generation.store.schema.memory import Memory
 from profile_generation.store.schema.run import Point, Run
 
 SIMULATED = "SIMULATED: no model ran"
@@ -30,8 +32,8 @@ def _seconds(name: str, metric: str) -> Column:
     return _upstream(name, attrgetter(f"metrics.{metric}"), 1e-3, 6)
 
 
-def gib_per_gpu(point: Point) -> float | None:
-    peak_bytes, gpus = point.memory.gpu_peak_bytes, len(point.memory.gpus)
+def gib_per_gpu(memory: Memory) -> float | None:
+    peak_bytes, gpus = memory.gpu_peak_bytes, len(memory.gpus)
     return peak_bytes / gpus / GIB if peak_bytes is not None and gpus else None
 
 
@@ -45,8 +47,8 @@ def _mean_tokens(total: int | None, point: Point) -> float | None:
     return total / point.metrics.requests_ok if total is not None and point.metrics.requests_ok else None
 
 
-def failures_text(point: Point) -> str:
-    return "; ".join(f"{count} {cause}" for cause, count in point.metrics.failures.items())
+def failures_text(metrics: Metrics) -> str:
+    return "; ".join(f"{count} {cause}" for cause, count in metrics.failures.items())
 
 
 COLUMNS = [
@@ -55,7 +57,7 @@ COLUMNS = [
     Column("completion_tokens", attrgetter("completion_tokens")),
     _upstream("throughput(total tok/s)", attrgetter("metrics.total_tok_per_s")),
     _upstream("throughput(out tok/s)", attrgetter("metrics.output_tok_per_s")),
-    _upstream("mem(GB)", gib_per_gpu),
+    _upstream("mem(GB)", lambda point: gib_per_gpu(point.memory)),
     _seconds("FTL(ave)(s)", "ttft_ms.mean"),
     _seconds("FTL(min)(s)", "ttft_ms.min"),
     _seconds("FTL(max)(s)", "ttft_ms.max"),
@@ -64,7 +66,7 @@ COLUMNS = [
     Column("warnings", lambda point: " ".join(dict.fromkeys(warning.code for warning in point.warnings))),
     _metric("requests_ok"),
     _metric("requests_failed"),
-    Column("failures", failures_text),
+    Column("failures", lambda point: failures_text(point.metrics)),
     *(
         Column(name, attrgetter(name))
         for name in ("id", "backend", "simulated", "max_batch_size", "session_len")
@@ -88,7 +90,7 @@ COLUMNS = [
 ]
 
 
-def _is_estimate(point: Point, name: str) -> bool:
+def is_estimate(point: Point, name: str) -> bool:
     return point.sources.get(f"metrics.{name}", "").startswith("estimated")
 
 
@@ -98,7 +100,7 @@ def _percentile(point: Point, name: str, percent: int) -> str:
     if value is None:
         return ABSENT
     return (
-        ("~" if _is_estimate(point, name) else "") + figure(value) + ("*" if too_few(found, percent) else "")
+        ("~" if is_estimate(point, name) else "") + figure(value) + ("*" if too_few(found, percent) else "")
     )
 
 
@@ -109,10 +111,13 @@ def _requests(point: Point) -> str:
 
 def _notes(run: Run, rows: list[list[str]]) -> list[str]:
     marks = "".join(text for row in rows for text in row[1:])
-    notes = ["* too few samples for this percentile; raise --test-round."] if "*" in marks else []
-    return notes + list(
-        dict.fromkeys(f"~ {p.sources['metrics.itl_ms']}." for p in run.points if _is_estimate(p, "itl_ms"))
-    )
+    notes = ["* too few samples for this percentile; measure more requests."] if "*" in marks else []
+    sources = [
+        point.sources.get(key, "")
+        for point in run.points
+        for key in ("metrics.output_tok_per_s", "metrics.itl_ms", "memory.gpu_peak_bytes")
+    ]
+    return notes + [f"~ {source}." for source in dict.fromkeys(sources) if source.startswith("estimated")]
 
 
 def _overview(run: Run, suffix: str) -> Table:
@@ -131,13 +136,15 @@ def _overview(run: Run, suffix: str) -> Table:
             label(point),
             point.status,
             _requests(point),
-            figure(point.metrics.output_tok_per_s),
-            figure(point.metrics.total_tok_per_s),
+            *(
+                "~" * is_estimate(point, name) + figure(getattr(point.metrics, name))
+                for name in ("output_tok_per_s", "total_tok_per_s")
+            ),
             *(_percentile(point, "ttft_ms", percent) for percent in (50, 99)),
             *(_percentile(point, "itl_ms", percent) for percent in (50, 95, 99)),
             figure(point.metrics.chunk_gap_ms.max),
             figure(point.metrics.tokens_per_chunk),
-            figure(gib_per_gpu(point)),
+            marked(figure(gib_per_gpu(point.memory)), point.sources.get("memory.gpu_peak_bytes", "")),
         ]
         for point in run.points
     ]
