@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 
 from profile_generation.analysis import (
     client,
@@ -21,9 +22,9 @@ from profile_generation.settings.settings import Settings
 from profile_generation.settings.variants import expand
 from profile_generation.store.files import DamagedFile
 from profile_generation.store.folder import repeat_folder
-from profile_generation.store.recording import RECORDING_FILE, load_recording
+from profile_generation.store.recording import RECORDING_FILE, Recording, load_recording
 from profile_generation.store.samples import SAMPLES_FILE, load_samples
-from profile_generation.store.schema.run import Notice, Point, Run
+from profile_generation.store.schema.run import Notice, Point, Repeat, Run
 
 _TOPICS = (memory, energy, health, engine_facts, client, traffic, explain, repeats)
 #: What a point is, as opposed to what was found.
@@ -49,6 +50,13 @@ def _settings_of(run: Run, point: Point) -> Settings:
     )
 
 
+def _own_recording(folder: Path, repeat: Repeat) -> Recording:
+    recording = load_recording(folder)
+    if repeat.metrics.requests_ok not in (None, int(recording.ok.sum())):
+        raise DamagedFile(f"{folder / RECORDING_FILE} does not match run.json")
+    return recording
+
+
 def load_evidence(run: Run, point: Point) -> tuple[Evidence, list[str]]:
     """With a sentence for each file that should be there and cannot be read."""
     measured, damaged = [], []
@@ -58,7 +66,7 @@ def load_evidence(run: Run, point: Point) -> tuple[Evidence, list[str]]:
         folder, recording, samples = repeat_folder(run, point, repeat.index), None, None
         try:
             if repeat.status in ("ok", "partial") or (folder / RECORDING_FILE).exists():
-                recording = load_recording(folder)
+                recording = _own_recording(folder, repeat)
         except DamagedFile as error:
             damaged.append(str(error))
         try:

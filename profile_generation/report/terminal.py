@@ -9,9 +9,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from profile_generation.analysis.repeats import estimated
 from profile_generation.report import sections
 from profile_generation.report.console import note, plain, say, write
-from profile_generation.report.sections.latency import SIMULATED, failures_text, gib_per_gpu, is_estimate
+from profile_generation.report.sections.latency import SIMULATED, failures_text, gib_per_gpu
 from profile_generation.report.table import ABSENT, Table, label
 from profile_generation.store.folder import RESULTS_FILE, RUN_FILE
 from profile_generation.store.schema.latency import Distribution, Metrics
@@ -72,7 +73,9 @@ def _summary(run: Run, point: Point, metrics: Metrics) -> list[str]:
     rounds = (
         f", test_round: {run.settings['test_round']}" if run.command == "sweep" and point.rate is None else ""
     )
-    estimate, rates = (" (estimated)" * is_estimate(point, name) for name in ("itl_ms", "output_tok_per_s"))
+    estimate, rates = (
+        " (estimated)" * estimated(point, "metrics", name) for name in ("itl_ms", "output_tok_per_s")
+    )
     mean_in, mean_out = (
         round((total or 0) / ok, 1) for total in (metrics.input_tokens, metrics.output_tokens)
     )

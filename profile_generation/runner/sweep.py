@@ -29,7 +29,7 @@ from profile_generation.runner.resume import (
     check_same_settings,
     saved_run,
 )
-from profile_generation.runner.sizing import engine_options
+from profile_generation.runner.sizing import context_tokens, engine_options
 from profile_generation.runner.station import Station
 from profile_generation.settings.config import CONFIG_FILE, config_text, saved_form
 from profile_generation.settings.settings import Settings
@@ -54,7 +54,7 @@ class Sweep:
         # Only the largest points decide an engine's size.
         self._sizing = [
             max(sizing, key=lambda spec: spec.most_sessions),
-            max(sizing, key=lambda spec: spec.longest_request_tokens + spec.settings.cache_block_seq_len),
+            max(sizing, key=context_tokens),
         ]
         self._load_failures = LoadFailures()
         self._under_way: dict[tuple[str, int], Job] = {}

@@ -32,7 +32,7 @@ def repeat_folder(run: Run, point: Point, index: int) -> Path:
 
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder, or its run.json."""
-    file = Path(path).expanduser()
+    file = Path(os.path.expanduser(path))
     file = file if file.is_file() else file / RUN_FILE
     try:
         saved = msgspec.json.decode(decode_text(file.read_bytes()))

@@ -129,6 +129,8 @@ def load_recording(folder: Path) -> Recording:
         series = {name: (arrays[f"times_{name}"], values) for name, values in named("series_").items()}
     except KeyError as error:
         raise DamagedFile(f"{path} is damaged (it has no array {error})") from None
+    except (TypeError, ValueError):
+        raise DamagedFile(f"{path} is damaged (an array has another shape)") from None
     recording = Recording(**plain, facts=named("fact_"), series=series)
     lengths = {len(values) for values in (*named("request_").values(), *recording.facts.values())}
     chunks = {len(recording.chunk_ns), len(recording.chunk_tokens), int(recording.request_chunks.sum())}

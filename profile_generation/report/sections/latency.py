@@ -6,7 +6,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from profile_generation.analysis.latency import SAMPLES
-from profile_generation.analysis.repeats import too_few
+from profile_generation.analysis.repeats import estimated, too_few
 from profile_generation.report.sections.memory import marked
 from profile_generation.report.table import ABSENT, GIB, Column, Table, figure, label
 from profile_generation.store.schema.latency import Distribution, Metrics
@@ -90,17 +90,15 @@ COLUMNS = [
 ]
 
 
-def is_estimate(point: Point, name: str) -> bool:
-    return point.sources.get(f"metrics.{name}", "").startswith("estimated")
-
-
 def _percentile(point: Point, name: str, percent: int) -> str:
     found: Distribution = getattr(point.metrics, name)
     value = getattr(found, f"p{percent}")
     if value is None:
         return ABSENT
     return (
-        ("~" if is_estimate(point, name) else "") + figure(value) + ("*" if too_few(found, percent) else "")
+        ("~" if estimated(point, "metrics", name) else "")
+        + figure(value)
+        + ("*" if too_few(found, percent) else "")
     )
 
 
@@ -137,7 +135,7 @@ def _overview(run: Run, suffix: str) -> Table:
             point.status,
             _requests(point),
             *(
-                "~" * is_estimate(point, name) + figure(getattr(point.metrics, name))
+                "~" * estimated(point, "metrics", name) + figure(getattr(point.metrics, name))
                 for name in ("output_tok_per_s", "total_tok_per_s")
             ),
             *(_percentile(point, "ttft_ms", percent) for percent in (50, 99)),

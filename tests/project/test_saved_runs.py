@@ -1,0 +1,68 @@
+"""A run that a release saved opens, whole, in every later one. Never regenerate these folders."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from profile_generation import load_run
+from profile_generation.store.schema.run import FORMAT_VERSION
+from tests.support.command import cli, measure
+
+SAVED = sorted(Path(__file__).parent.glob("format-*"))
+
+
+def assert_holds(now, then, where=""):
+    """Everything of `then` is still there; `now` may have more."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(now[key], value, f"{where}.{key}")
+    elif isinstance(then, list):
+        assert len(now) == len(then), where
+        for index, value in enumerate(then):
+            assert_holds(now[index], value, f"{where}[{index}]")
+    else:
+        assert now == then, where
+
+
+def rows(folder):
+    return list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
+
+
+@pytest.fixture(params=SAVED, ids=lambda path: path.name)
+def saved(request):
+    return request.param
+
+
+def test_there_is_one_for_the_current_format():
+    assert f"format-{load_run(SAVED[-1]).format_version}" == SAVED[-1].name == f"format-{FORMAT_VERSION}"
+
+
+def test_every_key_loads(saved):
+    assert_holds(msgspec.to_builtins(load_run(saved)), json.loads((saved / "run.json").read_text()))
+
+
+def test_the_recordings_give_the_saved_csv_again(saved, tmp_path):
+    copy = shutil.copytree(saved, tmp_path / "run")
+    (copy / "results.csv").unlink()
+    done = cli(tmp_path, "report", "run")
+    assert "damaged" not in done.output and "is missing" not in done.output
+    assert_holds(rows(copy), rows(saved))
+    assert (copy / "report.html").exists()
+
+
+def test_its_config_still_runs_and_it_still_resumes(saved, tmp_path):
+    assert "4 points" in cli(tmp_path, "--config", saved / "config.yaml", "--dry-run").stdout
+    shutil.copytree(saved, tmp_path / "run")
+    done = measure(tmp_path, "--resume")
+    assert [point["status"] for point in done.points] == [row["status"] for row in rows(saved)]
+    assert done.run["resumes"] == 1
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    (tmp_path / "run.json").write_text('{"format_version": 99}')
+    done = cli(tmp_path, "report", ".")
+    assert done.status == 2 and "format_version 99" in done.stderr
