@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        metavar="[METRIC:]N%",
+        metavar="LIMIT",
         help="exit 3 on a significant change for the worse past this, and 2 if that cannot be judged; "
         "5%% gates throughput, ttft.p50 and tpot.p50; ttft.p99:10%% or mem:3%% gates that metric",
     )

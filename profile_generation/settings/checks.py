@@ -32,7 +32,7 @@ def check_settings(settings: Settings) -> None:
         raise UsageError("--redo measures saved points again. Add --resume and --out.")
     if settings.gpu_memory is not None and not settings.dry_run:
         raise UsageError("--gpu-memory only feeds a prediction. Add --dry-run, or leave it out.")
-    if settings.worker_prefix:
+    if settings.worker_prefix and not settings.ray:  # a node has its own PATH
         _check_prefix(settings.worker_prefix)
     check_server(settings)
     check_traffic(settings)
