@@ -38,6 +38,7 @@ def measure(settings: Settings) -> Run:
 
             return search(settings, variants[0])
         specs = plan_points(variants)
+        _say_warnings(specs)
         with _runner(settings, specs) as run_jobs, open_sweep(settings, specs) as sweep:
             jobs = sweep.jobs(specs)
             sweep.display.expect(len(jobs))
@@ -72,8 +73,7 @@ def predict(settings: Settings) -> list[Table]:
     specs: list[PointSpec] = (
         bounding_specs(variants[0]) if settings.command == "capacity" else plan_points(variants)
     )
-    for message in dict.fromkeys(message for spec in specs for _, message in spec.warnings):
-        note(f"warning: {message}")
+    _say_warnings(specs)
     if settings.ray or settings.parallel > 1:
         note("A dry run does not look whether the cluster or the GPUs can hold these points side by side.")
     if settings.parallel > 1 and settings.reuse_engine:
@@ -81,6 +81,11 @@ def predict(settings: Settings) -> list[Table]:
             f"With --parallel, each engine below may load up to {settings.parallel} times, on different GPUs."
         )
     return dry_run(settings, specs)
+
+
+def _say_warnings(specs: Sequence[PointSpec]) -> None:
+    for message in dict.fromkeys(message for spec in specs for _, message in spec.warnings):
+        note(f"warning: {message}")
 
 
 def _prepare(settings: Settings) -> tuple[Settings, list[Variant]]:

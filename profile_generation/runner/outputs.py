@@ -9,6 +9,7 @@ from pathlib import Path
 from profile_generation.errors import UsageError
 from profile_generation.report.console import note
 from profile_generation.report.csv_file import write_results
+from profile_generation.report.throughput_csv import existing_header
 from profile_generation.settings.settings import Settings
 from profile_generation.store.folder import RESULTS_FILE, RUN_FILE, release_reserve, save_run
 from profile_generation.store.schema.run import Run
@@ -34,6 +35,11 @@ def check_csv(settings: Settings) -> None:
         problem = None if path == Path(os.devnull) else "it is not a regular file"
     else:
         problem = _write_problem(path)
+    if not problem and settings.command == "throughput":
+        try:
+            existing_header(path)
+        except OSError as error:
+            problem = error.strerror
     if problem:
         raise UsageError(f"cannot write --csv {settings.csv}: {problem}. Choose another file.")
 
