@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from profile_generation.analysis.latency import metrics
 from profile_generation.analysis.point import summarize
 from profile_generation.cli.main import main
 from profile_generation.store.folder import repeat_folder, save_run
@@ -101,7 +102,9 @@ def test_energy_is_gated_on_each_repeats_own_counter(compare, tmp_path):
         for index, watts in enumerate(powers_w):
             folder = repeat_folder(run, run.points[0], index)
             folder.mkdir(parents=True)
-            save_recording(folder, recording(request(2000, list(range(2040, 6001, 40)))))
+            tokens = recording(request(2000, list(range(2040, 6001, 40))))
+            run.points[0].repeats[index].metrics = metrics([tokens])
+            save_recording(folder, tokens)
             save_samples(folder, samples(track(energy_j=lambda ms, watts=watts: 1 + watts * ms / 1000)))
         summarize(run, run.points[0])
         save_run(run)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from filelock import FileLock
 
@@ -68,6 +69,9 @@ def running(command, env=None):
             time.sleep(0.1)
         yield url
     finally:
+        with contextlib.suppress(psutil.Error):  # lmdeploy's server runs its engine in a child
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
         process.kill()
         process.wait()
 
