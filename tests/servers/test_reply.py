@@ -190,11 +190,13 @@ def test_the_text_is_the_same_for_a_split_at_every_byte():
         assert (reply.text, reply.done) == (["語", " b "], True)
 
 
-@pytest.mark.parametrize(("lag_ms", "late"), [(0.1, 0), (2, 0), (6, 1)])
-def test_a_shared_read_is_our_doing_only_if_we_were_late(lag_ms, late):
+@pytest.mark.parametrize(
+    ("lag_ms", "recent_ms", "late"), [(0.1, 0.1, 0), (2, 6, 0), (6, 6, 1), (0.1, 9.5, 1)]
+)
+def test_a_shared_read_is_our_doing_only_if_we_were_late(lag_ms, recent_ms, late):
     reply = Reply(RequestRecord(0, 0, 1, 4))
     reply.begin(200, True)
-    reply.lag_ns = ns(lag_ms)
+    reply.lag_ns, reply.recent_lag_ns = ns(lag_ms), ns(recent_ms)
     for ms, piece in [(100, text()), (120, text() * 2), (130, text() + DONE)]:
         reply.feed(piece, ns(ms))
     reply.settle(False, None)

@@ -17,6 +17,9 @@ from profile_generation.worker.failures import RequestError
 
 _unpack_stamp = struct.Struct("ll").unpack
 _READ_BYTES, _STAMP_BYTES = 1 << 16, 64
+#: The Python objects that hold a read until it is parsed.
+_ENTRY_BYTES = 256
+_LAST_CHUNK = b"0\r\n\r\n"
 #: How long the end of the HTTP message may trail `[DONE]` before the connection is given up.
 _TRAILER_NS = 250_000_000
 
@@ -48,12 +51,14 @@ class Connection:
         self.replies = 0
         #: It had waited before this exchange, so the server may have been closing it for that.
         self.was_idle = False
-        #: The stamp of the last read or send.
-        self.last_ns = monotonic_ns()
+        #: The stamp of the last send or parsed read; and the same, counting reads that wait to be parsed.
+        self.last_ns = self._latest_ns = monotonic_ns()
         self.connect_ms = (self.last_ns - dial.began_ns) / 1e6
         self._loop, self._clock, self._owner = loop, loop.clock, owner
         self._socket, self._tls = dial.socket, dial.tls
         self._unsent = memoryview(b"")
+        #: Each read's bytes (none once the server has closed), stamp and lag, and the loop's lag just then.
+        self._unparsed: list[tuple[bytes, int, int, int]] = []
         self._pieces: list[bytes] = []
         # httptools finds its callbacks by name. This one costs no call into Python.
         self.on_body = self._pieces.append
@@ -75,7 +80,7 @@ class Connection:
             sent = send(data)
         except OSError:
             sent = 0  # the next read says why
-        self.last_ns = exchange.reply.record.sent_ns = sent_ns
+        self.last_ns = self._latest_ns = exchange.reply.record.sent_ns = sent_ns
         if sent < len(data):
             self._unsent = memoryview(data)[sent:]
             self._loop.watch(self._socket.fileno(), READ | WRITE, self._send_more)
@@ -92,30 +97,50 @@ class Connection:
         self._read()  # a server may refuse a request before it has all of it
 
     def _read(self) -> None:
-        """The hot path: once for every chunk of every stream."""
+        """The hot path, with `_parse`: once for every chunk of every stream."""
+        loop = self._loop
         try:
             data, control, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_BYTES)
         except BlockingIOError:
             return
         except OSError:
             data = b""
-        if not data:
-            return self._closed_by_server()
         now_ns = monotonic_ns()
-        if control:
+        if not data:
+            loop.forget(self._socket.fileno())
+            time_ns, lag_ns = now_ns, 0
+        elif control:
             seconds, nanoseconds = _unpack_stamp(control[0][2])
             time_ns = seconds * 1_000_000_000 + nanoseconds - self._clock.offset_ns
-            if not self.last_ns <= time_ns <= now_ns:
+            if not self._latest_ns <= time_ns <= now_ns:
                 time_ns = self._restamp(time_ns + self._clock.offset_ns, now_ns)
             lag_ns = now_ns - time_ns
         else:
-            time_ns, lag_ns = now_ns, now_ns - max(self._loop.looked_ns, self.last_ns)
+            time_ns, lag_ns = now_ns, now_ns - max(loop.looked_ns, self._latest_ns)
             self._unstamped_reads += 1
-        exchange, is_last = self.exchange, False
+        self._latest_ns = time_ns
+        if lag_ns > loop.lag_ns and self.exchange:
+            loop.lag_ns = lag_ns
+        if not self._unparsed:
+            loop.backlog.append(self._parse_all)
+        self._unparsed.append((data, time_ns, lag_ns, loop.lag_ns))
+        loop.backlog_bytes += len(data) + _ENTRY_BYTES
+        if not data or data.endswith(_LAST_CHUNK):  # out of turn: the slot's next request waits for it
+            loop.call_at(time_ns, self._parse_all)
+
+    def _parse_all(self) -> None:
+        reads, self._unparsed = self._unparsed, []
+        for data, time_ns, lag_ns, recent_lag_ns in reads:
+            self._loop.backlog_bytes -= len(data) + _ENTRY_BYTES
+            if self.is_open:
+                self._parse(data, time_ns, lag_ns, recent_lag_ns)
+
+    def _parse(self, data: bytes, time_ns: int, lag_ns: int, recent_lag_ns: int) -> None:
+        exchange, is_last = self.exchange, not data
         try:
-            if self._tls:
+            if self._tls and data:
                 data, is_last = self._tls.decrypt(data)
-            if exchange is None:
+            if exchange is None or time_ns < self.last_ns:
                 # TLS sends session tickets unasked. Anything else is a farewell, such as a 408.
                 return self._closed_by_server() if data or is_last else None
             if data:
@@ -123,8 +148,6 @@ class Connection:
                 self._reads += 1
                 if lag_ns > self._lag_ns:
                     self._lag_ns = lag_ns
-                if lag_ns > self._loop.lag_ns:
-                    self._loop.lag_ns = lag_ns
                 self._parser.feed_data(data)
         except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if exchange is None:
@@ -132,32 +155,29 @@ class Connection:
             return self.finish(RequestError("bad_response", f"the reply is not valid HTTP or TLS: {error}"))
         reply, pieces = exchange.reply, self._pieces
         if pieces:
-            reply.lag_ns = lag_ns
-            piece = pieces.pop() if len(pieces) == 1 else self._join_pieces()
+            reply.lag_ns, reply.recent_lag_ns = lag_ns, recent_lag_ns
             try:
                 if self._encoding:
                     raise RequestError(
                         "bad_response", "the reply is compressed, though we asked that it not be"
                     )
-                if reply.feed(piece, time_ns):
-                    return self.finish(None)
+                for piece in pieces:  # most servers send an event a piece, which parses fastest
+                    if reply.feed(piece, time_ns):
+                        return self.finish(None)
             except RequestError as error:
                 return self.finish(error)
+            finally:
+                pieces.clear()
         if self._complete:
             self.end(complete=True)
         elif is_last:
             self._closed_by_server()
         elif reply.done and not self._trailing:
             self._trailing = True
-            self._loop.call_at(now_ns + _TRAILER_NS, lambda: self._stop_waiting(exchange))
-
-    def _join_pieces(self) -> bytes:
-        joined = b"".join(self._pieces)
-        self._pieces.clear()
-        return joined
+            self._loop.check_at(monotonic_ns() + _TRAILER_NS, lambda: self._stop_waiting(exchange))
 
     def _restamp(self, wall_ns: int, now_ns: int) -> int:
-        placed_ns = self._clock.place(wall_ns, self.last_ns, now_ns)
+        placed_ns = self._clock.place(wall_ns, self._latest_ns, now_ns)
         if placed_ns is None:
             self._unstamped_reads += 1
         return placed_ns or now_ns

@@ -1,18 +1,27 @@
-"""Sockets and timers on one thread. asyncio would cost several times as much a chunk, and drop the stamps."""
+"""Sockets and timers on one thread. asyncio would cost several times as much a chunk, and drop the stamps.
+
+A chunk loses its stamp when the next one arrives before it is read. So reading comes first, then timers, and
+parsing takes the time that is left: it can fall behind for a moment, as when many requests end together.
+"""
 
 from __future__ import annotations
 
 import heapq
 import itertools
 import select
+from collections import deque
 from collections.abc import Callable
 from time import monotonic_ns
 
 from profile_generation.worker.engines.openai.clock import Clock
 
 READ, WRITE = select.POLLIN, select.POLLOUT  # epoll's numbers are the same
-#: Reads and timers take turns in batches of this size, so that neither keeps the other waiting.
-_BATCH = 32
+#: Sockets that are read in a row, and how long the other work may then take.
+_BATCH, _SLICE_NS = 256, 1_000_000
+#: Reading waits while more than this is unparsed.
+_BACKLOG_BYTES = 16 << 20
+#: Chores beyond this many wait no longer for an idle moment.
+_CHORES = 4096
 _LAG_WINDOW_NS = 100_000_000
 _SELECT_FD_LIMIT = 1024
 
@@ -26,9 +35,13 @@ class Loop:
         self.lag_ns = 0
         #: Whatever is read now had not arrived by then, as far as we can tell without stamps.
         self.looked_ns = monotonic_ns()
+        #: Parsing to be done, and the memory that it will free. Connections keep both.
+        self.backlog: deque[Callable[[], None]] = deque()
+        self.backlog_bytes = 0
         self._handlers: dict[int, Callable[[], None]] = {}
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
         self._order = itertools.count()
+        self._chores: deque[Callable[[], None]] = deque()
         self._epoll = select.epoll() if hasattr(select, "epoll") else None
         self._poller = self._epoll or select.poll()
 
@@ -43,32 +56,44 @@ class Loop:
     def call_at(self, time_ns: int, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (time_ns, next(self._order), action))
 
-    def every(self, period_ns: int, action: Callable[[], None]) -> None:
-        def repeat() -> None:
-            action()
-            self.call_at(monotonic_ns() + period_ns, repeat)
+    def when_idle(self, chore: Callable[[], None]) -> None:
+        """At the latest, when `run` ends."""
+        self._chores.append(chore)
+        if len(self._chores) > _CHORES:
+            self._chores.popleft()()
 
-        self.call_at(monotonic_ns() + period_ns, repeat)
+    def check_at(self, time_ns: int, check: Callable[[], None]) -> None:
+        """Like `call_at`, but after what was read by then is parsed, lest our delay pass for silence."""
+        self.call_at(time_ns, lambda: self.backlog.append(check))
+
+    def every(self, period_ns: int, check: Callable[[], None]) -> None:
+        def repeat() -> None:
+            check()
+            self.check_at(monotonic_ns() + period_ns, repeat)
+
+        self.check_at(monotonic_ns() + period_ns, repeat)
 
     def run(self, finished: Callable[[], object]) -> None:
         """Timers that are left at the end are dropped."""
         timers, handlers, step_ns = self._timers, self._handlers, self.clock.step_ns
+        backlog, chores = self.backlog, self._chores
         self.lag_ns = 0
         self.every(_LAG_WINDOW_NS, self._note_lag)
         while not finished():
-            ready = self._wait(timers[0][0] - monotonic_ns())
+            ready = self._wait(0 if backlog or chores else timers[0][0] - monotonic_ns())
             now_ns = monotonic_ns()
             if stepped_ns := step_ns(now_ns):
                 self.note("clock_step_ms", now_ns, stepped_ns / 1e6)
             for fd, _ in ready:
                 if handler := handlers.get(fd):
                     handler()
-            if len(ready) < _BATCH:
+            if has_read_all := len(ready) < _BATCH:
                 self.looked_ns = now_ns
-            for _ in range(_BATCH):
-                if timers[0][0] > monotonic_ns():
-                    break
-                heapq.heappop(timers)[2]()
+            self._work(monotonic_ns() + _SLICE_NS, may_parse=has_read_all)
+        while backlog:
+            backlog.popleft()()
+        while chores:
+            chores.popleft()()
         self._note_lag()
         timers.clear()
 
@@ -76,6 +101,20 @@ class Loop:
         if self._epoll:
             self._epoll.close()
         self.clock.close()
+
+    def _work(self, until_ns: int, may_parse: bool) -> None:
+        timers, backlog = self._timers, self.backlog
+        while (now_ns := monotonic_ns()) < until_ns:
+            if timers and timers[0][0] <= now_ns:
+                heapq.heappop(timers)[2]()
+            elif backlog and may_parse:
+                backlog.popleft()()
+            else:
+                if self._chores and may_parse:  # one at most, since a socket may be ready by now
+                    self._chores.popleft()()
+                break
+        while self.backlog_bytes > _BACKLOG_BYTES:
+            backlog.popleft()()
 
     def _wait(self, timeout_ns: int) -> list[tuple[int, int]]:
         epoll = self._epoll

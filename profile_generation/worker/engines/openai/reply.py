@@ -48,11 +48,11 @@ class Reply:
         #: The chunks say how many tokens there are so far.
         self.running_totals = running_totals
         self.events = 0
-        #: How long the piece being fed had waited to be read.
-        self.lag_ns = 0
+        #: How long the piece being fed had waited to be read, and the worst such wait of any stream just now.
+        self.lag_ns = self.recent_lag_ns = 0
         self._tokens = self._last_ns = 0
-        #: For each event that shared a stamp: that lag, and whether the stamp is the first.
-        self._merges: list[tuple[int, bool]] = []
+        #: For each event that shared a stamp: those two, and whether the stamp is the first.
+        self._merges: list[tuple[int, int, bool]] = []
         self._stop_at = record.asked_tokens + SURPLUS_TOKENS + 1
         self._cancel_at = self._stop_at
         if cancel_after_tokens is not None and cancel_after_tokens < record.asked_tokens:
@@ -74,6 +74,9 @@ class Reply:
         for name, data in self._stream.feed(piece):
             if name == b"error":
                 raise RequestError("stream_error", error_message(data))
+            if data == b"[DONE]":  # spares the decoder's exception
+                self.done = True
+                continue
             try:
                 chunk = decode_chunk(data)
             except (ValueError, RecursionError, msgspec.DecodeError):
@@ -146,7 +149,7 @@ class Reply:
             record.big_chunks.extend((last, 1))
         record.big_chunks[-1] += tokens
         record.extra_tokens += tokens
-        self._merges.append((self.lag_ns, last == 0))
+        self._merges.append((self.lag_ns, self.recent_lag_ns, last == 0))
 
     def _must_stop(self) -> bool:
         if self._cancel_at < self._stop_at:
@@ -209,11 +212,16 @@ class Reply:
     def _note_merges(self) -> None:
         """A server that sends several events at once is not our doing; reading as late as its next one is.
 
-        A stamp is the last packet's, so a late reader sees a lag anywhere between nothing and one gap.
+        A stamp is the last packet's, so a late reader sees a lag anywhere between nothing and one gap. One
+        that is steadily just over a gap late sees the least, and only its other reads show how late it is.
         """
         times_ns = self.record.times_ns
         gap_ns = (times_ns[-1] - times_ns[0]) / (self.events - 1) if self.events > 1 else 0
-        late = [is_first for lag_ns, is_first in self._merges if lag_ns > max(_LATE_NS, gap_ns / 4)]
+        late = [
+            is_first
+            for lag_ns, recent_lag_ns, is_first in self._merges
+            if lag_ns > max(_LATE_NS, gap_ns / 4) or recent_lag_ns > max(_LATE_NS, gap_ns * 3 / 4)
+        ]
         self.record.facts.update(
             events=self.events,
             merged_events=len(self._merges),

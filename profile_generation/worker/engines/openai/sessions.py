@@ -62,6 +62,11 @@ class Share:
         return not self.dialect.gives_usage or any(chained)
 
 
+def _is_carried(script: Script, index: int) -> bool:
+    """Whether the next turn holds this one's reply."""
+    return index + 1 < len(script.steps) and not script.steps[index + 1].message
+
+
 class Sessions:
     def __init__(self, share: Share, pool: Pool, tokenizer: Tokenizer | None, recorder: Recorder) -> None:
         self._share, self._pool, self._recorder, self._tokenizer = share, pool, recorder, tokenizer
@@ -143,11 +148,10 @@ class Sessions:
         scheduled = index == 0 and script.start_ns is not None
         if scheduled:
             record.start_ns = self._due_ns(script)
-        is_carried = index + 1 < len(script.steps) and not script.steps[index + 1].message
         reply = Reply(
             record,
             cancel_after_tokens=step.cancel_after_tokens,
-            keep_text=is_carried or not dialect.gives_usage,
+            keep_text=_is_carried(script, index) or not dialect.gives_usage,
             running_totals=dialect.running_totals,
         )
         message, step.message = step.message, b""
@@ -159,8 +163,10 @@ class Sessions:
     def _ended(self, script: Script, index: int, reply: Reply, end_ns: int) -> None:
         """What comes next goes through a timer, so that a run of instant failures does not recurse."""
         record = reply.record
-        reply.settle(self._share.allow_short_output, self._count_tokens)
-        self._recorder.end(record, end_ns)
+        if _is_carried(script, index):
+            self._settle(reply, end_ns)
+        else:  # the slot's next request goes out first
+            self._pool.loop.when_idle(partial(self._settle, reply, end_ns))
         if index + 1 < len(script.steps):
             step = script.steps[index + 1]
             due_ns = end_ns + step.think_ns
@@ -175,6 +181,10 @@ class Sessions:
         else:
             self._free_slots.append(record.session)
             self._outstanding -= 1
+
+    def _settle(self, reply: Reply, end_ns: int) -> None:
+        reply.settle(self._share.allow_short_output, self._count_tokens)
+        self._recorder.end(reply.record, end_ns)
 
     def _carry(self, previous: Step, reply: Reply, step: Step) -> None:
         """Put the conversation so far, with the server's real reply, in front of this turn's prompt."""

@@ -1,0 +1,69 @@
+"""The order in which the client's loop reads, runs timers and parses."""
+
+import contextlib
+import socket
+import time
+from functools import partial
+
+import pytest
+
+from profile_generation.worker.engines.openai.clock import Clock
+from profile_generation.worker.engines.openai.loop import READ, Loop
+
+
+@pytest.fixture
+def loop():
+    with contextlib.closing(Loop(Clock())) as loop:
+        yield loop
+
+
+@pytest.fixture
+def ends():
+    near, far = socket.socketpair()
+    with near, far:
+        yield near, far
+
+
+def test_a_chunk_is_read_while_earlier_ones_wait_to_be_parsed(loop, ends):
+    (near, far), happened = ends, []
+
+    def parse(data):
+        happened.append(data)
+        if data == b"first":
+            far.send(b"new")
+        time.sleep(0.002)
+
+    for data in (b"first", b"second", b"third"):
+        loop.backlog.append(partial(parse, data))
+    loop.watch(near.fileno(), READ, lambda: happened.append(near.recv(16)))
+    loop.run(lambda: len(happened) == 4)
+    assert happened == [b"first", b"new", b"second", b"third"]
+
+
+def test_a_send_goes_before_parsing_and_checks_and_chores_after_it(loop):
+    happened = []
+    loop.when_idle(lambda: happened.append("chore"))
+    loop.backlog.append(lambda: happened.append("parse"))
+    loop.check_at(0, lambda: happened.append("check"))
+    loop.call_at(1, lambda: happened.append("send"))
+    loop.run(lambda: len(happened) == 4)
+    assert happened == ["send", "parse", "check", "chore"]
+
+
+def test_reading_waits_for_a_parser_that_is_far_behind(loop, ends):
+    near, far = ends
+    waiting_bytes = []
+
+    def parse():
+        loop.backlog_bytes -= 4 << 20
+        time.sleep(0.002)
+
+    def flood():
+        waiting_bytes.append(loop.backlog_bytes)
+        loop.backlog += [parse] * 3
+        loop.backlog_bytes += 12 << 20
+
+    far.send(b"never taken, so always ready")
+    loop.watch(near.fileno(), READ, flood)
+    loop.run(lambda: len(waiting_bytes) == 10)
+    assert (max(waiting_bytes), loop.backlog_bytes) == (16 << 20, 0)
