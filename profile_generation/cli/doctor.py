@@ -20,10 +20,10 @@ def run(arguments: argparse.Namespace) -> int:
     from profile_generation.runner.doctor import examine
 
     problems = 0
-    for finding in examine(arguments.model, arguments.python):
-        say(f"{'!' if finding.remedy else ' '} {finding.topic:<14}{finding.text}")
-        if finding.remedy:
-            say(f"{'':<16}to mend it: {finding.remedy}")
+    for check in examine(arguments.model, arguments.python):
+        say(f"{'!' if check.remedy else ' '} {check.topic:<14}{check.text}")
+        if check.remedy:
+            say(f"{'':<16}to mend it: {check.remedy}")
             problems += 1
     say(f"\n{problems} problem{'s' * (problems > 1)}, marked with !" if problems else "\nNo problems found.")
     return 0

@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from profile_generation.monitor.host import Members
 from profile_generation.monitor.protocol import NVML_HANGS, Start
+from profile_generation.monitor.tree import Members
 
 if TYPE_CHECKING:
     from profile_generation.monitor.sampler import GpuSampler

@@ -1,61 +1,25 @@
-"""The resident memory of the engine's processes, and the time that a CPU quota holds them back."""
+"""Samples the engine's processes: their resident memory, and their waits under a CPU quota."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-import os
 import re
-import threading
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from profile_generation.monitor.cpu_quota import quota_statistics, throttled_ms
 from profile_generation.monitor.readings import HostReadings
-from profile_generation.monitor.tree import Tree
+from profile_generation.monitor.tree import Members
 
 #: The share of a core that counting one fork's own pages may take.
 RECOUNT_SHARE = 0.002
 #: The kernel's PF_FORKNOEXEC.
 _FORKED_WITHOUT_EXEC = 0x40
 _STATUS = re.compile(rb"VmHWM:\s*(\d+) kB\nVmRSS:\s*(\d+) kB\n(?:RssAnon:\s*(\d+) kB)?")
-_THROTTLED = re.compile(r"throttled_(usec|time) (\d+)")
-
-
-class Members:
-    """A tree's pids, kept current by looking only at new processes: `Tree.members` reads them all."""
-
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._lock = threading.Lock()
-        #: A process that is older than the tree is no part of it.
-        self._older = set(psutil.pids()) if tree.root_pid is None else set()
-        self._judged = self._older
-        self.living: frozenset[int] = frozenset()
-        #: The driver may list a process for a while after its end.
-        self.ever: frozenset[int] = frozenset()
-
-    def follow(self, anew: bool = False) -> None:
-        """`anew` also looks again at those that were met before exec, or before the root was known."""
-        with self._lock:
-            pids = set(psutil.pids())
-            self._older &= pids
-            living = pids & self.living
-            for pid in sorted(pids - living - (self._older if anew else self._judged)):
-                with contextlib.suppress(psutil.Error, OSError):
-                    process = psutil.Process(pid)
-                    if (
-                        process.ppid() in living
-                        or os.getsid(pid) == self._tree.root_pid
-                        or process.environ().items() >= self._tree.environment.items()
-                    ):
-                        self._tree.seen[pid] = process.create_time()
-                        living.add(pid)
-            self._judged, self.living = pids, frozenset(living)
-            self.ever |= self.living
 
 
 class _Resident(NamedTuple):
@@ -89,7 +53,7 @@ class _Watched:
 class HostSampler:
     def __init__(self, members: Members) -> None:
         self._members = members
-        self._quota_file = quota_statistics(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+        self._quota_file = quota_statistics()
         self._watched: dict[int, _Watched] = {}
         self.readings = HostReadings()
 
@@ -140,25 +104,3 @@ def _resident(pid: int) -> _Resident | None:
     except psutil.Error:
         return None
     return _Resident(0, resident, 0) if resident else None
-
-
-def quota_statistics(membership: Path, mount: Path) -> Path | None:
-    """cpu.stat of the nearest cgroup, version 1 or 2, that has a CPU quota."""
-    with contextlib.suppress(OSError, ValueError):
-        for line in membership.read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            group = Path(name.lstrip("/"))
-            for folder in (mount / controllers / part for part in (group, *group.parents)):
-                quota = folder / ("cpu.cfs_quota_us" if controllers else "cpu.max")
-                if quota.exists() and quota.read_text()[:1].isdigit():
-                    return folder / "cpu.stat"
-    return None
-
-
-def throttled_ms(statistics: Path | None) -> float:
-    with contextlib.suppress(OSError):
-        if statistics and (found := _THROTTLED.search(statistics.read_text())):
-            return int(found[2]) / (1e3 if found[1] == "usec" else 1e6)
-    return math.nan

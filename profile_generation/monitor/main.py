@@ -12,10 +12,10 @@ import traceback
 from typing import NoReturn
 
 from profile_generation.monitor.gpu_thread import GpuThread
-from profile_generation.monitor.host import HostSampler, Members
+from profile_generation.monitor.host import HostSampler
 from profile_generation.monitor.protocol import Begin, Collect, Goodbye, Loaded, Start, Trees
 from profile_generation.monitor.readings import GpuReadings, Readings
-from profile_generation.monitor.tree import Tree
+from profile_generation.monitor.tree import Members, Tree
 from profile_generation.worker.channel import Channel
 
 HOST_PERIOD_S = 0.1

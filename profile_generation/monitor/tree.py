@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -44,7 +45,7 @@ class Tree:
                     if pid == os.getpid() or _has_ended(process):
                         continue
                     children.setdefault(process.ppid(), []).append(process)
-                    if self._owns(process):
+                    if self.owns(process):
                         found[pid] = process
         unvisited = list(found)
         while unvisited:
@@ -64,12 +65,42 @@ class Tree:
             time.sleep(0.01)
         return [process.pid for process in members]
 
-    def _owns(self, process: psutil.Process) -> bool:
+    def owns(self, process: psutil.Process) -> bool:
+        """By any sign but descent."""
         return (
             self.seen.get(process.pid) == process.create_time()
             or os.getsid(process.pid) == self.root_pid
             or process.environ().get(MARK_VARIABLE) == self.mark
         )
+
+
+class Members:
+    """A tree's pids, kept current by looking only at new processes: `Tree.members` reads them all."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._lock = threading.Lock()
+        #: A process that is older than the tree is no part of it.
+        self._older = set(psutil.pids()) if tree.root_pid is None else set()
+        self._judged = self._older
+        self.living: frozenset[int] = frozenset()
+        #: The driver may list a process for a while after its end.
+        self.ever: frozenset[int] = frozenset()
+
+    def follow(self, anew: bool = False) -> None:
+        """`anew` also looks again at those that were met before exec, or before the root was known."""
+        with self._lock:
+            pids = set(psutil.pids())
+            self._older &= pids
+            living = pids & self.living
+            for pid in sorted(pids - living - (self._older if anew else self._judged)):
+                with contextlib.suppress(psutil.Error, OSError):
+                    process = psutil.Process(pid)
+                    if process.ppid() in living or self._tree.owns(process):
+                        self._tree.seen[pid] = process.create_time()
+                        living.add(pid)
+            self._judged, self.living = pids, frozenset(living)
+            self.ever |= self.living
 
 
 def _has_ended(process: psutil.Process) -> bool:

@@ -11,12 +11,13 @@ from profile_generation.errors import UsageError
 from profile_generation.model.files import is_hub_name, model_file, read_config, read_json
 from profile_generation.model.footprint import deploy
 from profile_generation.model.shape import language_config
+from profile_generation.monitor.cpu_quota import quota_cores, quota_statistics
 from profile_generation.monitor.gpus import Survey, survey
 from profile_generation.plan.spec import Variant
 from profile_generation.report.table import size
 from profile_generation.runner import doctor_host as host
 from profile_generation.runner.backends import auto_backend, resolve
-from profile_generation.runner.doctor_host import Finding
+from profile_generation.runner.doctor_host import Check
 from profile_generation.runner.interpreter import Interpreter, inspect_interpreter
 from profile_generation.settings.settings import make_settings
 from profile_generation.worker.engines.lmdeploy.releases import parse_release
@@ -26,17 +27,17 @@ _HARMLESS_PYNVML = (12, 0)
 _OLDEST_NVIDIA_ML_PY = (12, 535)
 
 
-def examine(model: str | None, python: str | None) -> Iterator[Finding]:
+def examine(model: str | None, python: str | None) -> Iterator[Check]:
     own, worker, gpus = inspect_interpreter(None), inspect_interpreter(python), survey()
-    yield Finding("profiler", f"{__version__}, on Python {own.version} at {own.executable}")
+    yield Check("profiler", f"{__version__}, on Python {own.version} at {own.executable}")
     if python:
-        yield Finding("worker", f"Python {worker.version} at {worker.executable}")
+        yield Check("worker", f"Python {worker.version} at {worker.executable}")
     yield from _engines(worker, gpus)
     backend, reason = auto_backend(worker)
     yield from _auto(backend, reason, python)
     yield nvml_binding(own)
     yield from host.gpus(gpus)
-    yield from (host.descriptors(), host.shared_memory(), host.processors())
+    yield from (host.descriptors(), host.shared_memory(), host.processors(quota_cores(quota_statistics())))
     if model:
         yield from _model(model, backend, gpus)
 
@@ -45,66 +46,64 @@ def _pip(interpreter: Interpreter) -> str:
     return f"{shlex.quote(interpreter.executable)} -m pip"
 
 
-def _engines(worker: Interpreter, gpus: Survey) -> Iterator[Finding]:
+def _engines(worker: Interpreter, gpus: Survey) -> Iterator[Check]:
     for name in ("lmdeploy", "transformers", "torch"):
         version = worker.packages.get(name)
         if version is None:
             wanted = name == "lmdeploy" and gpus.visible
-            yield Finding(
+            yield Check(
                 name,
                 "not installed" + (f"; to profile it: {_pip(worker)} install lmdeploy" if wanted else ""),
             )
         elif name == "torch" and version.endswith("+cpu") and gpus.visible:
             remedy = f"{_pip(worker)} install --force-reinstall torch, from an index that has CUDA builds"
-            yield Finding(name, f"{version}, a build that cannot use the GPUs", remedy)
+            yield Check(name, f"{version}, a build that cannot use the GPUs", remedy)
         else:
-            yield Finding(name, version)
+            yield Check(name, version)
     for name, target in worker.plug_ins.items():
-        yield Finding("plug-in", f"--backend {name} is {target}")
+        yield Check("plug-in", f"--backend {name} is {target}")
 
 
-def _auto(backend: str, reason: str, python: str | None) -> Iterator[Finding]:
+def _auto(backend: str, reason: str, python: str | None) -> Iterator[Check]:
     """Asks the checks that a sweep starts with, so that the two cannot disagree."""
     text = f"takes {backend}: {reason}"
     try:
         variant = resolve(Variant(make_settings("sweep", {"backend": backend, "python": python})))
     except UsageError as error:
         problem, _, remedy = str(error).partition(" Run: ")
-        yield Finding(
+        yield Check(
             "auto", f"{text}. {problem}" if remedy else f"{text}, which cannot run", remedy or problem
         )
         return
-    yield Finding("auto", text)
-    yield from (Finding("", message) for _, message in variant.warnings)
+    yield Check("auto", text)
+    yield from (Check("", message) for _, message in variant.warnings)
 
 
-def nvml_binding(own: Interpreter) -> Finding:
+def nvml_binding(own: Interpreter) -> Check:
     """The monitor runs in our environment, whatever `--python` says."""
     official, other = own.packages.get("nvidia-ml-py"), own.packages.get("pynvml")
     install = f"{_pip(own)} install --upgrade --force-reinstall nvidia-ml-py"
     if other and parse_release(other) < _HARMLESS_PYNVML:
         text = f"the old pynvml distribution ({other}) shadows nvidia-ml-py, so GPU readings may be absent"
-        return Finding("pynvml", text, f"{_pip(own)} uninstall -y pynvml && {install}")
+        return Check("pynvml", text, f"{_pip(own)} uninstall -y pynvml && {install}")
     if official is None or parse_release(official) < _OLDEST_NVIDIA_ML_PY:
-        return Finding(
+        return Check(
             "pynvml", f"nvidia-ml-py {f'{official} is too old' if official else 'is missing'}", install
         )
-    return Finding("pynvml", f"from nvidia-ml-py {official}")
+    return Check("pynvml", f"from nvidia-ml-py {official}")
 
 
-def _model(model: str, backend: str, gpus: Survey) -> Iterator[Finding]:
+def _model(model: str, backend: str, gpus: Survey) -> Iterator[Check]:
     whole = read_config(model)
     if whole is None:
         if is_hub_name(model):
             text = f"'{model}' is no folder here, and the hub gave no config.json for it"
-            yield Finding(
+            yield Check(
                 "model", text, "check the name and the network; for a gated model, run: hf auth login"
             )
         else:
             problem = "has no readable config.json" if Path(model).exists() else "does not exist"
-            yield Finding(
-                "model", f"'{model}' {problem}", "give the folder that holds the model's config.json"
-            )
+            yield Check("model", f"'{model}' {problem}", "give the folder that holds the model's config.json")
         return
     config = language_config(whole)
     dtype = "auto" if gpus.visible else "float32"  # as the transformers engine loads it on the CPU
@@ -112,23 +111,21 @@ def _model(model: str, backend: str, gpus: Survey) -> Iterator[Finding]:
     positions = config.get("max_position_embeddings") or config.get("n_positions")
     context = f"a context of {positions:,} tokens" if type(positions) is int else "no stated context"
     quantized = f", {held.checkpoint.quant_method}" if held.checkpoint.quant_method else ""
-    yield Finding("model", f"{model}: {config.get('model_type', 'of unknown type')}{quantized}, {context}")
+    yield Check("model", f"{model}: {config.get('model_type', 'of unknown type')}{quantized}, {context}")
     if "auto_map" in whole or "auto_map" in (read_json(model, "tokenizer_config.json") or {}):
-        yield Finding("", "it brings Python code of its own, which runs only with --trust-remote-code")
+        yield Check("", "it brings Python code of its own, which runs only with --trust-remote-code")
     if model_file(model, "tokenizer.json") is None:
-        yield Finding(
-            "", "it has no tokenizer.json: text prompts need transformers here, or --tokenizer NAME"
-        )
+        yield Check("", "it has no tokenizer.json: text prompts need transformers here, or --tokenizer NAME")
     yield _weights(held.gpu_weights_bytes(), held.dtype, backend, gpus)
 
 
-def _weights(weights_bytes: float | None, dtype: str, backend: str, gpus: Survey) -> Finding:
+def _weights(weights_bytes: float | None, dtype: str, backend: str, gpus: Survey) -> Check:
     if weights_bytes is None:
-        return Finding("weights", "of unknown size; --dry-run says why")
+        return Check("weights", "of unknown size; --dry-run says why")
     text = f"about {size(weights_bytes)} as {dtype}; --dry-run predicts the KV cache too"
     card_bytes = gpus.visible[0].total_bytes if gpus.visible else None
     if not card_bytes or weights_bytes < card_bytes:
-        return Finding("weights", text)
+        return Check("weights", text)
     cards = 2 ** int(weights_bytes // card_bytes).bit_length()
     remedy = f"--tp {cards}" if backend != "transformers" else f"--backend turbomind --tp {cards}"
-    return Finding("weights", f"about {size(weights_bytes)}, more than a GPU's {size(card_bytes)}", remedy)
+    return Check("weights", f"about {size(weights_bytes)}, more than a GPU's {size(card_bytes)}", remedy)

@@ -7,6 +7,7 @@ import venv
 
 import pytest
 
+from profile_generation.monitor.cpu_quota import quota_cores, quota_statistics
 from profile_generation.runner import doctor_host
 from tests.support.command import ROOT, cli, command_line, environment
 from tests.support.nvml import GIB, Driver
@@ -110,5 +111,5 @@ def test_a_cpu_quota(tmp_path, membership, files, is_problem):
     for name, text in {"cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    found = doctor_host.processors(tmp_path / "cgroup", tmp_path)
+    found = doctor_host.processors(quota_cores(quota_statistics(tmp_path / "cgroup", tmp_path)))
     assert ("a quota of 0.5" in found.text) == (found.remedy is not None) == is_problem

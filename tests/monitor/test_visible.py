@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profile_generation.monitor.host import quota_statistics, throttled_ms
+from profile_generation.monitor.cpu_quota import quota_statistics, throttled_ms
 from profile_generation.monitor.readings import GpuIdentity
 from profile_generation.monitor.visible import order_is_known, visible_gpus
 from tests.support.nvml import uuid
