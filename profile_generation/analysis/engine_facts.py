@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.evidence import Evidence, polled
 from profile_generation.analysis.latency import distribution, peak_overlap
 from profile_generation.store.recording import Floats, Recording
 from profile_generation.store.schema.engine import EngineFacts
@@ -60,7 +60,7 @@ def _facts(recordings: Sequence[Recording]) -> EngineFacts:
         return int(np.nansum(values)) if np.isfinite(values).any() else None
 
     def peak(name: str) -> int | None:
-        values = _polled(recordings, name)
+        values = polled(recordings, name)
         return int(values.max()) if len(values) else None
 
     queue_ms = distribution(fact("queue_ms"))
@@ -82,10 +82,6 @@ def _facts(recordings: Sequence[Recording]) -> EngineFacts:
     return facts
 
 
-def _polled(recordings: Sequence[Recording], name: str) -> Floats:
-    return np.concatenate([np.empty(0), *(r.series[name][1] for r in recordings if name in r.series)])
-
-
 def _why_queued(point: Point, facts: EngineFacts, recordings: Sequence[Recording]) -> str | None:
     """The evidence, strongest first. Prompts that merely take turns at prefill are not a queue."""
     in_flight = point.metrics.peak_concurrency
@@ -96,13 +92,13 @@ def _why_queued(point: Point, facts: EngineFacts, recordings: Sequence[Recording
     if isinstance(batch, int) and isinstance(ranks, int) and in_flight > batch * ranks:
         return f"its max_batch_size is {batch}"
 
-    capacity = _polled(recordings, "kv_capacity_tokens")
+    capacity = polled(recordings, "kv_capacity_tokens")
     request_tokens = np.concatenate([r.request_prompt_tokens + r.request_output_tokens for r in recordings])
     least_needed = int(np.sort(request_tokens)[:in_flight].sum())
     if len(capacity) and least_needed > capacity.max() and not settings.get("enable_prefix_caching"):
         return f"they need {least_needed:,} tokens of KV cache and the pool holds {capacity.max():,.0f}"
 
-    waiting = _polled(recordings, "waiting_requests")
+    waiting = polled(recordings, "waiting_requests")
     running = facts.peak_running_requests
     if (
         len(waiting) >= _LEAST_POLLS

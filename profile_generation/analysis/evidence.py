@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from profile_generation.settings.settings import Settings
-from profile_generation.store.recording import Recording
+from profile_generation.store.recording import Floats, Recording
 from profile_generation.store.samples import Samples
 from profile_generation.store.schema.run import Repeat
 
@@ -28,3 +31,8 @@ class Evidence:
     @property
     def recordings(self) -> list[Recording]:
         return [each.recording for each in self.measured if each.recording is not None]
+
+
+def polled(recordings: Sequence[Recording], key: str) -> Floats:
+    """Every reading of one key of the engine's `memory()`."""
+    return np.concatenate([np.empty(0), *(r.series[key][1] for r in recordings if key in r.series)])

@@ -48,3 +48,8 @@ def fill(point: Point, part: str, figures: Mapping[str, Figure]) -> None:
             value = round(value) if name.endswith(("_bytes", "_tokens", "_fit")) else float(value)
         setattr(getattr(point, part), name, value)
         point.sources[f"{part}.{name}"] = figure.source
+
+
+def estimated(point: Point, *path: str) -> bool:
+    """`path` leads to a figure, as in `estimated(point, "metrics", "tpot_ms")`."""
+    return point.sources.get(".".join(path[:2]), "").startswith("estimated")

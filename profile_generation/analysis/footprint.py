@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.evidence import Evidence, polled
 from profile_generation.analysis.figures import Figure, absent, derive, fill, first_known
 from profile_generation.store.recording import Recording
 from profile_generation.store.schema.engine import EngineInfo
@@ -88,7 +88,7 @@ def annotate(point: Point, evidence: Evidence) -> None:
 
 def _reported(recordings: list[Recording], key: str) -> Figure:
     """The highest value of one key of the engine's `memory()`."""
-    values = np.concatenate([np.empty(0), *(r.series[key][1] for r in recordings if key in r.series)])
+    values = polled(recordings, key)
     values = values[np.isfinite(values) & (values >= 0)]
     if len(values):
         return Figure(float(values.max()), "engine")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from profile_generation.analysis.energy import Window, windows
-from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.evidence import Evidence, polled
 from profile_generation.analysis.latency import request_e2e_ms, request_tpot_ms
-from profile_generation.store.recording import Recording
+from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.store.schema.run import Notice, Point
 
 POWER_CAP = 0x04
@@ -42,11 +42,15 @@ def annotate(point: Point, evidence: Evidence) -> None:
     point.warnings.extend(filter(None, found))
 
 
+def slowdowns(throttle_reasons: Floats) -> Ints:
+    """Only the bits of `SLOWDOWNS`; none where the reading is unknown."""
+    return np.nan_to_num(throttle_reasons).astype(np.uint64).astype(np.int64) & sum(SLOWDOWNS)
+
+
 def _throttled(window: Window, column: int) -> Notice | None:
     samples = window.samples
     clocks = window.inside("sm_clock_mhz")[:, column]
-    reasons = np.nan_to_num(window.inside("throttle_reasons")[:, column]).astype(np.uint64).astype(np.int64)
-    reasons &= sum(SLOWDOWNS)
+    reasons = slowdowns(window.inside("throttle_reasons")[:, column])
     highest = np.fmax.reduce(samples.sm_clock_mhz[:, column], initial=samples.gpu_max_sm_clock_mhz[column])
     drop = np.where(reasons == POWER_CAP, POWER_CAP_CLOCK_DROP, CLOCK_DROP)
     slow = (reasons != 0) & (clocks < highest * (1 - drop))
@@ -69,11 +73,8 @@ def _full_cache(point: Point, recordings: list[Recording]) -> Notice | None:
     evidence = f"The KV cache was {fraction:.0%} full"
     if memory.sessions_that_fit is not None:
         evidence += f"; it holds {memory.sessions_that_fit:,} of the longest requests"
-    waiting = [
-        r.series["waiting_requests"][1].max(initial=0) for r in recordings if "waiting_requests" in r.series
-    ]
-    if max(waiting, default=0) > 0:
-        evidence += f", and up to {max(waiting):,.0f} waited"
+    if (waiting := polled(recordings, "waiting_requests").max(initial=0)) > 0:
+        evidence += f", and up to {waiting:,.0f} waited"
     return Notice("kv_cache_full", f"{evidence}. Latencies may include waiting for room. {_MORE_CACHE}")
 
 

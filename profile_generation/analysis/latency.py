@@ -95,6 +95,11 @@ def distribution(values: Floats) -> Distribution:
     )
 
 
+def too_few(distribution: Distribution, percent: float) -> bool:
+    """Not one whole sample lies beyond this percentile: p99 takes 100 samples, p95 20 and the median 2."""
+    return 0 < distribution.count * (100 - percent) < 100
+
+
 def _percentile_of_sorted(values: Floats, percent: float) -> float:
     below, share = divmod((len(values) - 1) * percent / 100, 1)
     low, high = values[int(below)], values[min(int(below) + 1, len(values) - 1)]

@@ -1,4 +1,4 @@
-"""How far a point's figures can be trusted: the spread over its repeats, and its sample counts."""
+"""How far a point's figures can be trusted: the spread over its repeats."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from profile_generation.analysis.evidence import Evidence
 from profile_generation.analysis.named import METRICS, PER_GPU
-from profile_generation.store.schema.latency import Distribution
 from profile_generation.store.schema.repeats import Interval
 from profile_generation.store.schema.run import Point
 
@@ -19,16 +18,6 @@ WITH_INTERVAL = (
     *(f"{name}.{statistic}" for name in ("ttft", "itl", "tpot", "e2e") for statistic in ("p50", "p99")),
     PER_GPU,
 )
-
-
-def too_few(distribution: Distribution, percent: float) -> bool:
-    """Not one whole sample lies beyond this percentile: p99 takes 100 samples, p95 20 and the median 2."""
-    return 0 < distribution.count * (100 - percent) < 100
-
-
-def estimated(point: Point, *path: str) -> bool:
-    """`path` leads to a figure, as in `estimated(point, "metrics", "tpot_ms")`."""
-    return point.sources.get(".".join(path[:2]), "").startswith("estimated")
 
 
 def t_95(degrees_of_freedom: float) -> float:

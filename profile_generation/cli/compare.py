@@ -68,9 +68,10 @@ def run(arguments: argparse.Namespace) -> int:
     from profile_generation.analysis.compare.gates import parse_gates
     from profile_generation.analysis.compare.side import open_side
     from profile_generation.report import comparison as shown
+    from profile_generation.report.console import say
     from profile_generation.report.html.page import tables_page
     from profile_generation.report.markdown import escape, markdown
-    from profile_generation.report.terminal import print_tables, say
+    from profile_generation.report.terminal import print_tables
 
     thresholds, outputs = parse_gates(arguments.fail_if_worse), _outputs(arguments)
     comparison = compare(open_side(arguments.run_a), open_side(arguments.run_b), thresholds)

@@ -14,8 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from profile_generation.report import sections
+    from profile_generation.report.console import note, say
     from profile_generation.report.rewrite import FILES, rewrite
-    from profile_generation.report.terminal import note, print_tables, say
+    from profile_generation.report.terminal import print_tables
     from profile_generation.store.folder import load_run
 
     saved = load_run(arguments.run)

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from profile_generation.analysis.compare.gates import worse_by
 from profile_generation.analysis.compare.result import Change, Comparison, Difference, Estimate, Pair
-from profile_generation.report.table import ABSENT, Table, figure, label, size
+from profile_generation.report.table import ABSENT, Table, figure, label, size, some
 from profile_generation.store.schema.run import Point
 
 _MOST_NAMED = 4
@@ -37,17 +37,12 @@ def _label(pair: Pair) -> str:
     return label(Point(id="point", **{name: getattr(pair, name) for name in names}))
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
 def _differences(title: str, differences: list[Difference], comparison: Comparison) -> Table:
     compared = sum(pair.a_status == pair.b_status == "ok" for pair in comparison.points)
 
     def where(each: Difference) -> str:
         everywhere = len(each.points) == compared
-        return "all" if everywhere else _some([_label(comparison.points[n]) for n in each.points])
+        return "all" if everywhere else some([_label(comparison.points[n]) for n in each.points], _MOST_NAMED)
 
     return Table(title, ["what", "A", "B", "points"], [[d.what, d.a, d.b, where(d)] for d in differences])
 
@@ -110,7 +105,9 @@ def _changes(comparison: Comparison) -> Table:
     for _, change in pairs:
         if change.reason and change.metric not in metrics_by_reason[change.reason]:
             metrics_by_reason[change.reason].append(change.metric)
-    notes += [f"Too little data for {_some(names)}: {why}." for why, names in metrics_by_reason.items()]
+    notes += [
+        f"Too little data for {some(names, _MOST_NAMED)}: {why}." for why, names in metrics_by_reason.items()
+    ]
     notes += [f"{each}." for each in comparison.damaged[:_MOST_NAMED]]
     headers = ["point", "metric", "A", "B", "B ÷ A", "95% interval", "n", "verdict"]
     title = "Changes (simulated)" if comparison.simulated else "Changes"
@@ -136,12 +133,14 @@ def _gate_notes(comparison: Comparison) -> list[str]:
                 undecided[change.reason or ""].append(name)
             elif change.threshold is not None and worse > change.threshold:
                 close.append(f"{name} ({worse:.1%})")
-    notes = failed + [f"Cannot judge {_some(names)}: {why}." for why, names in undecided.items()]
+    notes = failed + [f"Cannot judge {some(names, _MOST_NAMED)}: {why}." for why, names in undecided.items()]
     if comparison.gate == "undecided" and not notes:
         notes.append("No point has a gated metric in both runs, so there is nothing to judge.")
     if comparison.gate == "passed":
         judged = sum(change.gate == "passed" for pair in comparison.points for change in pair.changes)
         notes.append(f"No gated change of {judged} is both significant and past its limit.")
     if close:
-        notes.append(f"Past the limit, but within the noise: {_some(close)}. More repeats would tell.")
+        notes.append(
+            f"Past the limit, but within the noise: {some(close, _MOST_NAMED)}. More repeats would tell."
+        )
     return notes

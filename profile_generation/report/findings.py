@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from profile_generation.analysis.explain.stalls import CAUSES
-from profile_generation.analysis.repeats import estimated
+from profile_generation.analysis.figures import estimated
 from profile_generation.report.curves import Curve, curves, knee, load_of, load_words
 from profile_generation.report.sections.capacity import capacity_tables
 from profile_generation.report.sections.explain import NOTABLE_SHARE, efficiency_of, percent, stalls_of
 from profile_generation.report.sections.latency import failures_text
-from profile_generation.report.table import figure, label
+from profile_generation.report.table import figure, label, some
 from profile_generation.store.schema.run import Point, Run
 
 #: The most points or curves that one sentence names; the rest go in its details.
@@ -60,8 +60,7 @@ def _listing(tone: Literal["note", "bad"], lead: str, text: str, items: Sequence
 
 
 def _names(points: Sequence[Point]) -> str:
-    more = f" and {len(points) - _NAMED} more" if len(points) > _NAMED else ""
-    return ", ".join(map(label, points[:_NAMED])) + more
+    return some([label(point) for point in points], _NAMED)
 
 
 def _capacity(run: Run) -> Iterator[Finding]:

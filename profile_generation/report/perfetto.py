@@ -22,7 +22,7 @@ from profile_generation.store.samples import Samples
 from profile_generation.store.schema.run import Run
 from profile_generation.worker.recorder import CANCELLED, FAILED
 
-TRACE_FILE = "perfetto.json"
+PERFETTO_FILE = "perfetto.json"
 #: Shared by the repeats of a run. A browser would not open a slice for each of ten million chunks.
 MOST_CHUNKS = 200_000
 _LEAST_CHUNKS = 200
@@ -41,11 +41,11 @@ class _Event(msgspec.Struct, omit_defaults=True, gc=False):
     args: dict[str, Any] | None = None
 
 
-def write_trace(run: Run) -> None:
+def write_perfetto(run: Run) -> None:
     """Leaves out the recordings that cannot be read."""
     most = max(MOST_CHUNKS // max(sum(len(point.repeats) for point in run.points), 1), _LEAST_CHUNKS)
     process = 0
-    with replacing(Path(run.path, TRACE_FILE)) as file:
+    with replacing(Path(run.path, PERFETTO_FILE)) as file:
         file.write(b'{"displayTimeUnit":"ms","traceEvents":[')
         for point in run.points:
             for each in load_evidence(run, point)[0].measured:

@@ -10,13 +10,13 @@ from profile_generation.report.csv_file import write_results
 from profile_generation.report.findings import findings, simulated_notice
 from profile_generation.report.html.page import HTML_FILE, write_html
 from profile_generation.report.markdown import escape, markdown
-from profile_generation.report.perfetto import TRACE_FILE, write_trace
+from profile_generation.report.perfetto import PERFETTO_FILE, write_perfetto
 from profile_generation.store.files import write_text
 from profile_generation.store.folder import RESULTS_FILE
 from profile_generation.store.schema.run import Run
 
 MARKDOWN_FILE = "report.md"
-FILES = (HTML_FILE, RESULTS_FILE, MARKDOWN_FILE, TRACE_FILE)
+FILES = (HTML_FILE, RESULTS_FILE, MARKDOWN_FILE, PERFETTO_FILE)
 
 
 def rewrite(run: Run) -> list[str]:
@@ -25,7 +25,7 @@ def rewrite(run: Run) -> list[str]:
     write_results(run, Path(run.path, RESULTS_FILE))
     write_text(Path(run.path, MARKDOWN_FILE), _document(run, damaged))
     write_html(run)
-    write_trace(run)
+    write_perfetto(run)
     return damaged
 
 

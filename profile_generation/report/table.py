@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from profile_generation.store.schema.run import Point
@@ -61,3 +61,8 @@ def label(point: Point) -> str:
         words.append(f"{point.prompt_tokens}→{point.completion_tokens}")
     words += [str(value) if key == "variant" else f"{key}={value}" for key, value in point.varied.items()]
     return " ".join(words) or point.id
+
+
+def some(names: Sequence[str], most: int) -> str:
+    """Such as `a, b and 5 more`."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -9,16 +9,16 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from profile_generation.analysis.repeats import estimated
+from profile_generation.analysis.figures import estimated
 from profile_generation.report import sections
-from profile_generation.report.console import note, plain, say, write
+from profile_generation.report.console import plain, say, write
 from profile_generation.report.sections.latency import SIMULATED, failures_text, gib_per_gpu
-from profile_generation.report.table import ABSENT, Table, label
+from profile_generation.report.table import ABSENT, Table, label, some
 from profile_generation.store.folder import RESULTS_FILE, RUN_FILE
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.run import Point, Repeat, Run
 
-__all__ = ["note", "print_point", "print_run", "print_tables", "say"]
+__all__ = ["print_point", "print_run", "print_tables", "say"]
 
 
 def print_tables(tables: Iterable[Table]) -> None:
@@ -137,9 +137,8 @@ def print_run(run: Run, csv_copy: str | None = None) -> None:
     if problems:
         say("")
     for problem, labels in problems.items():
-        where = "every point" if len(labels) == len(run.points) > 1 else ", ".join(labels[:6])
-        more = f" and {len(labels) - 6} more" if len(run.points) > len(labels) > 6 else ""
-        say(f"{where}{more}: {problem}")
+        where = "every point" if len(labels) == len(run.points) > 1 else some(labels, 6)
+        say(f"{where}: {problem}")
     folder = Path(run.path)
     files = [
         name for name in ("report.html", RESULTS_FILE, RUN_FILE, "config.yaml") if (folder / name).exists()

@@ -16,9 +16,9 @@ from profile_generation.analysis import energy, latency
 from profile_generation.analysis.compare.result import Estimate, Sample
 from profile_generation.analysis.compare.upstream_csv import read_csv
 from profile_generation.analysis.evidence import Evidence
+from profile_generation.analysis.figures import estimated
 from profile_generation.analysis.named import ENERGY, Metric
 from profile_generation.analysis.point import load_evidence
-from profile_generation.analysis.repeats import estimated, too_few
 from profile_generation.store.files import DamagedFile
 from profile_generation.store.folder import load_run, repeat_folder
 from profile_generation.store.recording import Recording, load_recording
@@ -52,7 +52,9 @@ class Side:
         values = [value for value in map(metric.read, holders) if value is not None]
         if not values:
             return Estimate(), []
-        thin = bool(metric.percent and any(too_few(metric.distribution(h), metric.percent) for h in holders))
+        thin = bool(
+            metric.percent and any(latency.too_few(metric.distribution(h), metric.percent) for h in holders)
+        )
         # The median of a single request is that request, which is all that a round of one session has.
         thin &= metric.percent != 50
         found = Estimate(value=statistics.fmean(values), samples=len(values), sample=sample, thin=thin)

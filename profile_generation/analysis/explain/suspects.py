@@ -8,7 +8,7 @@ import numpy as np
 
 from profile_generation.analysis.explain.gaps import LEAST_LOSS_NS, Gaps
 from profile_generation.analysis.explain.spans import Spans, union
-from profile_generation.analysis.health import SLOWDOWNS
+from profile_generation.analysis.health import slowdowns
 from profile_generation.analysis.latency import NS_PER_MS
 from profile_generation.store.recording import Floats, Ints, Mask, Recording
 from profile_generation.store.samples import Samples
@@ -39,8 +39,7 @@ def suspects(gaps: Gaps, samples: Samples | None) -> list[Suspect]:
     if usage := kv_usage(recording):
         found.append(_state(gaps, "kv_cache", usage[0], usage[1] >= _NEARLY_FULL))
     if samples is not None and not np.isnan(samples.throttle_reasons).all():
-        reasons = np.nan_to_num(samples.throttle_reasons).astype(np.uint64).astype(np.int64)
-        throttled = np.count_nonzero(reasons & sum(SLOWDOWNS), axis=1) > 0
+        throttled = np.count_nonzero(slowdowns(samples.throttle_reasons), axis=1) > 0
         found.append(_state(gaps, "gpu_throttling", samples.sensor_ns, throttled))
     if samples is not None and (known := ~np.isnan(samples.cpu_throttled_ms)).any():
         held_ms = samples.cpu_throttled_ms[known]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from profile_generation.analysis.repeats import estimated
+from profile_generation.analysis.figures import estimated
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json
 from profile_generation.report.sections.explain import CAUSE_NAMES, INFERRED, stalls_of

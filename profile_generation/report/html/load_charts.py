@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from profile_generation.analysis.repeats import estimated, too_few
+from profile_generation.analysis.figures import estimated
+from profile_generation.analysis.latency import too_few
 from profile_generation.report.curves import Curve, frontier, load_of
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json

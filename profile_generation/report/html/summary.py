@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 
-from profile_generation.analysis.repeats import estimated
+from profile_generation.analysis.figures import estimated
 from profile_generation.report.findings import fastest
 from profile_generation.report.table import Table, figure, label, size
 from profile_generation.settings.option import flag

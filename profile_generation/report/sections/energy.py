@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profile_generation.report.sections.memory import marked, source_notes, titled
+from profile_generation.report.marks import marked, source_notes, titled
 from profile_generation.report.table import Column, Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 

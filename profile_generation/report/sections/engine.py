@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from profile_generation.report.marks import titled
 from profile_generation.report.table import ABSENT, Column, Table, figure, label
 from profile_generation.store.schema.engine import EngineFacts
 from profile_generation.store.schema.latency import Distribution
@@ -59,10 +60,9 @@ def tables(run: Run) -> list[Table]:
         return []
     rows = [_cells(point) for point in points]
     headers = [header for header in rows[0] if any(row[header] != ABSENT for row in rows)]
-    simulated = " (simulated)" if any(point.simulated for point in points) else ""
     return [
         Table(
-            f"As the engine reports it{simulated}",
+            titled("As the engine reports it", points),
             headers,
             [[row[header] for header in headers] for row in rows],
             detail=not any(map(_is_notable, points)),

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from profile_generation.analysis.explain.gaps import SLOW_FACTOR
 from profile_generation.analysis.explain.stalls import CAUSES
+from profile_generation.report.marks import titled
 from profile_generation.report.table import ABSENT, Column, Table, figure, label, size
 from profile_generation.store.schema.explain import Efficiency, Stalls
 from profile_generation.store.schema.run import Point, Run
@@ -37,10 +36,7 @@ def percent(share: float) -> str:
 
 
 def tables(run: Run) -> list[Table]:
-    suffix = " (simulated)" * any(point.simulated for point in run.points)
-    return [
-        replace(each, title=each.title + suffix) for each in (_stalls(run), _efficiency(run)) if each.rows
-    ]
+    return [table for table in (_stalls(run), _efficiency(run)) if table.rows]
 
 
 def _stalls(run: Run) -> Table:
@@ -60,7 +56,7 @@ def _stalls(run: Run) -> Table:
         f"{INFERRED} {ABSENT}: not observed here.",
     ]
     minor = all(stalls.share_of_decode < NOTABLE_SHARE for _, stalls in stalled)
-    return Table("Stalls", headers, rows, notes, detail=minor)
+    return Table(titled("Stalls", run.points), headers, rows, notes, detail=minor)
 
 
 def _efficiency(run: Run) -> Table:
@@ -78,4 +74,4 @@ def _efficiency(run: Run) -> Table:
     ]
     headers = ["point", "step\n(ms)", "weights\na step", "KV\na step", "bandwidth\n(GB/s)", "of peak"]
     note = "Estimated from the model's size and the step rate. For a mixture of experts it is a lower bound."
-    return Table("Memory bandwidth while decoding", headers, rows, [note], detail=True)
+    return Table(titled("Memory bandwidth while decoding", run.points), headers, rows, [note], detail=True)

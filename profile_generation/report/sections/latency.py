@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from operator import attrgetter
 
-from profile_generation.analysis.latency import SAMPLES
-from profile_generation.analysis.repeats import estimated, too_few
-from profile_generation.report.sections.memory import marked
+from profile_generation.analysis.figures import estimated
+from profile_generation.analysis.latency import SAMPLES, too_few
+from profile_generation.report.marks import marked
 from profile_generation.report.table import ABSENT, GIB, Column, Table, figure, label
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.memory import Memory

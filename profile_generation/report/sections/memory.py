@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from profile_generation.report.marks import marked, source_notes, titled
 from profile_generation.report.table import ABSENT, GIB, Column, Table, label, size
 from profile_generation.store.schema.memory import GpuMemory
 from profile_generation.store.schema.run import Point, Run
@@ -25,7 +26,6 @@ _GPU_FIGURES = (
     "kv_used_peak_bytes",
     "other_bytes",
 )
-_MARKS = {"estimated": "~", "engine": "†"}
 
 
 def _gib_column(name: str) -> Column:
@@ -75,29 +75,6 @@ COLUMNS = [
 def tables(run: Run) -> list[Table]:
     points = [point for point in run.points if "memory.gpu_peak_bytes" in point.sources]
     return [table for table in (_peaks(run, points), _footprint(points), _by_gpu(points)) if table.rows]
-
-
-def titled(title: str, points: list[Point]) -> str:
-    return title + " (simulated)" * any(point.simulated for point in points)
-
-
-def source_notes(points: list[Point], names: dict[str, str]) -> list[str]:
-    """One line for each distinct estimate or absence. `names` has the words for each key of `sources`."""
-    found: dict[str, dict[str, None]] = {}
-    for key, words in names.items():
-        for point in points:
-            if ":" in (source := point.sources.get(key, "")):
-                found.setdefault(source, {})[words] = None
-    lines = []
-    for source, words_found in found.items():
-        kind, _, why = source.partition(": ")
-        lines.append(f"{_MARKS.get(kind, ABSENT)} {', '.join(words_found)}: {why}.")
-    return lines
-
-
-def marked(text: str, source: str) -> str:
-    """A cell, with a sign if it is an estimate or the engine's word."""
-    return text if text == ABSENT else _MARKS.get(source.partition(":")[0], "") + text
 
 
 def _cell(point: Point, name: str, scale: float = 1) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profile_generation.report.sections.memory import titled
+from profile_generation.report.marks import titled
 from profile_generation.report.table import ABSENT, Column, Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 

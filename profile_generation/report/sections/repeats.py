@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
+from profile_generation.analysis.figures import estimated
+from profile_generation.analysis.latency import too_few
 from profile_generation.analysis.named import METRICS, PER_GPU
-from profile_generation.analysis.repeats import estimated, too_few
+from profile_generation.report.marks import titled
 from profile_generation.report.table import ABSENT, GIB, Column, Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 
@@ -56,5 +58,5 @@ def tables(run: Run) -> list[Table]:
         notes.append("* A repeat has too few samples for this percentile.")
     if any(cell.startswith("~") for row in rows for cell in row[2:]):
         notes.append("~ An estimate.")
-    title = "Repeats (simulated)" if any(point.simulated for point in points) else "Repeats"
-    return [Table(title, ["point", "repeats\nok", *(_SHOWN[name] for name in names)], rows, notes)]
+    headers = ["point", "repeats\nok", *(_SHOWN[name] for name in names)]
+    return [Table(titled("Repeats", points), headers, rows, notes)]
