@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from profile_generation.analysis.point import summarize
 from profile_generation.cli.main import main
+from profile_generation.report.csv_file import write_results
 from profile_generation.store.folder import repeat_folder, save_run
 from profile_generation.store.recording import save_recording
 from profile_generation.store.samples import save_samples
@@ -362,3 +364,14 @@ def test_measured_runs_from_end_to_end(tmp_path):
     assert "ttft.mean" in cli(tmp_path, "compare", "fast/results.csv", "slow").stdout
     energy = cli(tmp_path, "compare", "fast", "slow", "--fail-if-worse", "joules_per_output_token:5%")
     assert (energy.status, "absent in each run" in energy.stdout) == (2, True)
+
+
+def test_our_own_csv_tells_arrival_rates_apart(tmp_path, compare):
+    run = run_of(*(msgspec.structs.replace(point(), concurrency=None, rate=rate) for rate in (0.0625, 4.0)))
+    write_results(run, tmp_path / "results.csv")
+    compare(tmp_path / "results.csv", run)
+    found = json.loads((tmp_path / "out/comparison.json").read_text())["points"]
+    assert [(each["rate"], each["a_status"], each["b_status"]) for each in found] == [
+        (0.0625, "ok", "ok"),
+        (4, "ok", "ok"),
+    ]

@@ -175,7 +175,7 @@ def test_token_latency_is_the_step_time_where_yields_hold_many_tokens(tmp_path):
     assert float(done.rows[0]["50%(s)"]) > 0.5 * STEP_MS / 1e3
     assert {"flag_ignored", "engine_queued"} <= {warning["code"] for warning in point["warnings"]}
     assert point["memory"]["kv_pool_bytes"] == BLOCKS * 64 * KV_BYTES_PER_TOKEN
-    assert float(done.rows[0]["queue_ms_p99"]) > 20 * STEP_MS
+    assert float(done.rows[0]["queue_p99_ms"]) > 20 * STEP_MS
 
 
 def test_one_sweep_compares_two_releases(tmp_path):

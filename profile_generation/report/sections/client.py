@@ -7,8 +7,8 @@ from profile_generation.store.schema.client import Client
 from profile_generation.store.schema.run import Point, Run
 
 COLUMNS = [
-    Column("connect_ms_p50", lambda point: point.client.connect_ms.p50 if point.client else None),
-    Column("client_lag_ms_p99", lambda point: point.client.lag_ms.p99 if point.client else None),
+    Column("connect_p50_ms", lambda point: point.client.connect_ms.p50 if point.client else None),
+    Column("client_lag_p99_ms", lambda point: point.client.lag_ms.p99 if point.client else None),
 ]
 _HEADERS = [
     "point",

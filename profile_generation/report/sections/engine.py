@@ -18,8 +18,8 @@ def _queue_ms(point: Point) -> Distribution:
 
 
 COLUMNS = [
-    Column("queue_ms_p50", lambda point: _queue_ms(point).p50),
-    Column("queue_ms_p99", lambda point: _queue_ms(point).p99),
+    Column("queue_p50_ms", lambda point: _queue_ms(point).p50),
+    Column("queue_p99_ms", lambda point: _queue_ms(point).p99),
     Column("cached_tokens", lambda point: _facts(point).cached_tokens),
     Column("draft_acceptance", lambda point: _facts(point).draft_acceptance, 4),
 ]

@@ -67,6 +67,8 @@ COLUMNS = [
     _metric("requests_ok"),
     _metric("requests_failed"),
     Column("failures", lambda point: failures_text(point.metrics)),
+    # In full, since it tells rows apart.
+    Column("rate", lambda point: None if point.rate is None else repr(point.rate)),
     *(
         Column(name, attrgetter(name))
         for name in ("id", "backend", "simulated", "max_batch_size", "session_len")
