@@ -73,5 +73,5 @@ def _efficiency(run: Run) -> Table:
         if (found := efficiency_of(point))
     ]
     headers = ["point", "step\n(ms)", "weights\na step", "KV\na step", "bandwidth\n(GB/s)", "of peak"]
-    note = "Estimated from the model's size and the step rate. For a mixture of experts it is a lower bound."
+    note = "Estimated from the model's size and the step rate."
     return Table(titled("Memory bandwidth while decoding", run.points), headers, rows, [note], detail=True)
