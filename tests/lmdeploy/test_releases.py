@@ -137,20 +137,29 @@ def test_a_failed_environment_check_is_named(tmp_path):
     assert "cuda is not available" in (tmp_path / "engine.log").read_text().lower()
 
 
-@pytest.mark.parametrize(("version", "backend"), [("0.4.2", "turbomind"), ("0.18.0", "pytorch")])
-def test_a_models_own_code_does_not_run_unasked(tmp_path, version, backend):
+@pytest.mark.parametrize(
+    ("version", "backend", "as_draft"),
+    [
+        ("0.4.2", "turbomind", False),
+        ("0.18.0", "pytorch", False),
+        pytest.param("0.12.3", "pytorch", True, marks=pytest.mark.all_releases),
+    ],
+)
+def test_a_models_own_code_does_not_run_unasked(tmp_path, version, backend, as_draft):
     model = shutil.copytree(tiny_model(), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (model / "config.json").write_text(json.dumps(config))
     (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
     env = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    draft = {"speculative_algorithm": "eagle3", "speculative_draft_model": str(model)}
     with (
-        worker(tmp_path, version, backend, model=model, env=env) as session,
+        worker(tmp_path, version, backend, env=env, **draft if as_draft else {"model": model}) as session,
         pytest.raises(Stopped) as stopped,
     ):
         session.start()
     assert stopped.value.bad_input and "--trust-remote-code" in str(stopped.value)
+    assert f"'{model}'" in str(stopped.value)
     assert not (tmp_path / "ran").exists()
 
 

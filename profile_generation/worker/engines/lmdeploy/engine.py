@@ -47,7 +47,11 @@ class _Adapter:
         self._configs = loading.build_configs(backend, options)
         self._config = self._configs[CONFIG_CLASSES[backend]]
         folder = loading.model_folder(model, self._config)
-        with contextlib.nullcontext() if trusted else remote_code.refused(model, folder, rules):
+        folders = {model: folder}
+        draft = options.get("speculative_draft_model")
+        if draft and not trusted:
+            folders[draft] = loading.model_folder(draft, self._config)
+        with contextlib.nullcontext() if trusted else remote_code.refused(folders, rules):
             self._tokenizer = loading.load_tokenizer(model, folder, trusted)
             self._engine = self._load_engine(folder, trusted)
         self._fixed_memory = readings.fixed_memory(self._engine, self._config)

@@ -10,25 +10,38 @@ from typing import Any, Iterator
 from profile_generation.worker.engines.lmdeploy.releases import Rules
 from profile_generation.worker.failures import InputError, describe
 
+_MAY_NAME_CODE = ("config.json", "tokenizer_config.json", "triton_models/tokenizer/tokenizer_config.json")
+
 
 @contextlib.contextmanager
-def refused(model: str, folder: str, rules: Rules) -> Iterator[None]:
-    """Around a load without --trust-remote-code: a model that needs the flag is told so."""
-    advice = f"the model '{model}' comes with its own Python code. If you trust it, add --trust-remote-code."
-    config = _read(Path(folder, "config.json"))
-    tokenizers = ("tokenizer_config.json", "triton_models/tokenizer/tokenizer_config.json")
-    has_code = any(each.get("auto_map") for each in (config, *(_read(Path(folder, n)) for n in tokenizers)))
-    if has_code and rules.always_runs_remote_code:
-        raise InputError(advice)
+def refused(folders: dict[str, str], rules: Rules) -> Iterator[None]:
+    """Around a load without --trust-remote-code: a model that needs the flag is told so.
+
+    `folders` holds the model's and any draft model's, by the names that the user gave.
+    """
+    with_code = [name for name, folder in folders.items() if _has_code(folder)]
+    if with_code and rules.always_runs_remote_code:
+        raise InputError(_advice(with_code[0]))
     try:
         yield
     except Exception as error:
         from transformers import CONFIG_MAPPING
 
         # lmdeploy may go on with a generic config, and fail later on something that seems unrelated.
-        if "trust_remote_code" in str(error) or (has_code and config.get("model_type") not in CONFIG_MAPPING):
+        types = {name: _read(Path(folders[name], "config.json")).get("model_type") for name in with_code}
+        unknown = [name for name in with_code if types[name] not in CONFIG_MAPPING]
+        if unknown or "trust_remote_code" in str(error):
+            advice = _advice([*unknown, *with_code, *folders][0])
             raise InputError(f"{advice} Without it: {describe(error).splitlines()[0][:200]}") from error
         raise
+
+
+def _advice(model: str) -> str:
+    return f"the model '{model}' comes with its own Python code. If you trust it, add --trust-remote-code."
+
+
+def _has_code(folder: str) -> bool:
+    return any(_read(Path(folder, name)).get("auto_map") for name in _MAY_NAME_CODE)
 
 
 def _read(path: Path) -> dict[str, Any]:
