@@ -5,10 +5,12 @@ import gzip
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from profile_generation.runner.session import Session, Stopped
 from profile_generation.settings.settings import make_settings
+from profile_generation.store.recording import load_recording
 from profile_generation.worker.plan import Conversation, Plan, Turn
 from profile_generation.worker.protocol import Load
 from profile_generation.worker.recorder import CANCELLED, OK
@@ -173,6 +175,7 @@ def test_a_missing_model_ends_the_sweep_at_its_first_point(tmp_path):
 def test_token_latency_is_the_step_time_where_yields_hold_many_tokens(tmp_path):
     """0.10.1 delivers half of its tokens in lumps, for which upstream's script reports a median of 0."""
     python, env = release("0.10.1")
+    env["CPU_SHIM_STEP_LOG"] = str(tmp_path / "steps")
     small = [f"--engine-option={name}={value}" for name, value in SMALL.items()]
     grid = ["-c", 2, "-pt", 32, "-ct", 49, "--rope-scaling-factor", 2, "--max-batch-size", 1]
     done = measure(tmp_path, tiny_model(), "--backend", "pytorch", "--python", python, *grid, *small, env=env)
@@ -180,7 +183,12 @@ def test_token_latency_is_the_step_time_where_yields_hold_many_tokens(tmp_path):
     (point,) = done.points
     metrics = point["metrics"]
     assert metrics["tokens_per_chunk"] > 1.5
-    assert 0.9 * STEP_MS < metrics["tpot_ms"]["min"] < 3 * STEP_MS
+    # A busy machine stretches the steps, so the truth is the device's own pace during each request.
+    steps_ns = np.loadtxt(tmp_path / "steps") * 1e9
+    recording = load_recording(done.folder / "points" / point["id"] / "0")
+    windows_ns = zip(recording.chunk_ns[recording.first_chunk], recording.chunk_ns[recording.last_chunk])
+    paces_ms = [np.diff(steps_ns[(a < steps_ns) & (steps_ns < b)]).mean() / 1e6 for a, b in windows_ns]
+    assert metrics["tpot_ms"]["p50"] == pytest.approx(np.median(paces_ms), rel=0.1)
     assert float(done.rows[0]["50%(s)"]) > 0.5 * STEP_MS / 1e3
     assert {"flag_ignored", "engine_queued"} <= {warning["code"] for warning in point["warnings"]}
     assert point["memory"]["kv_pool_bytes"] == BLOCKS * 64 * KV_BYTES_PER_TOKEN

@@ -48,12 +48,15 @@ def since(version, first):
 def release(version):
     """The interpreter to give to `--python`, and environment variables to run it with."""
     folders = [
-        _installed("lmdeploy-" + version, *_ANY_WHEEL, f"lmdeploy=={version}"),
-        _installed("grammar", *_GRAMMAR),
+        package_folder("lmdeploy-" + version, *_ANY_WHEEL, f"lmdeploy=={version}"),
+        package_folder("grammar", *_GRAMMAR),
     ]
     if not since(version, "0.12.0"):
-        folders += [_installed("transformers", *_OLD_TRANSFORMERS), _installed("adapters", *_OLD_ADAPTERS)]
-    folders += [sysconfig.get_path("purelib"), _installed("libraries", *_LIBRARIES), _SHIM]
+        folders += [
+            package_folder("transformers", *_OLD_TRANSFORMERS),
+            package_folder("adapters", *_OLD_ADAPTERS),
+        ]
+    folders += [sysconfig.get_path("purelib"), package_folder("libraries", *_LIBRARIES), _SHIM]
     python = _environment(version, [*map(str, folders), "import shim_on_import"])
     # The environment check is a second process that imports everything again.
     return python, {"CPU_SHIM_STEP_MS": str(STEP_MS), "LMDEPLOY_ENABLE_CHECK_ENV": "0", "HF_HUB_OFFLINE": "1"}
@@ -70,7 +73,9 @@ def _built_once(name, recipe, build):
     return folder
 
 
-def _installed(name, *arguments):
+def package_folder(name, *arguments):
+    """A folder for `sys.path` that holds what `pip install *arguments` brings."""
+
     def build(folder):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", str(folder)]
         done = subprocess.run([*pip, *arguments], capture_output=True, text=True)
