@@ -110,7 +110,7 @@ def test_the_trace_holds_requests_chunks_and_counters_on_one_clock(tmp_path):
         series={"kv_used_fraction": [(1_050_000_000, 0.25)]},
     )
     add_point(run, [(made, None)], status="partial")
-    perfetto.write_trace(run)
+    perfetto.write_perfetto(run)
     found = events(tmp_path)
     assert [(e["name"], e["ts"] / 1e3, e["dur"] / 1e3) for e in found if e["ph"] == "X"] == [
         ("request", 0, 220),
@@ -132,7 +132,7 @@ def test_a_thinned_trace_says_so_and_keeps_the_slowest_chunks(tmp_path, monkeypa
     run = new_run(tmp_path)
     add_point(run, [(recording(request(0, [*range(1, 900), *range(1400, 1502)])), None)])
     save_run(run)
-    perfetto.write_trace(load_run(tmp_path))
+    perfetto.write_perfetto(load_run(tmp_path))
     process, _, _, _, *chunks = events(tmp_path)
     assert "the slowest 300 of 1,000 chunks" in process["args"]["name"]
     assert (len(chunks), max(chunk["dur"] for chunk in chunks)) == (300, 501e3)
