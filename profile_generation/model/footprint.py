@@ -134,11 +134,16 @@ def with_draft(own: float | None, draft: float | None) -> float | None:
     return None if own is None or draft is None else own + draft
 
 
+def unpredictable_parallelism(engine_settings: Mapping[str, Any]) -> str | None:
+    """The first kind in use whose placing of the model depends on the engine and its release."""
+    return next((name for name in ("dp", "cp", "ep") if engine_settings.get(name) not in (None, 1)), None)
+
+
 def footprint(model: str, engine_settings: Mapping[str, Any]) -> Footprint | None:
     """From local and cached files alone. None where they say nothing."""
     held = deploy(model, engine_settings, download=False)
-    if any(engine_settings.get(name) not in (None, 1) for name in ("dp", "cp", "ep")):
-        return None  # how these place the model depends on the engine and its release
+    if unpredictable_parallelism(engine_settings):
+        return None
     weights, active, kv = (
         None if each is None else each * held.tp
         for each in (held.gpu_weights_bytes(), held.gpu_active_bytes(), held.gpu_kv_bytes_per_token())

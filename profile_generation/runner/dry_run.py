@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from profile_generation.model.checkpoint import Checkpoint
+from profile_generation.model.footprint import unpredictable_parallelism
 from profile_generation.monitor.gpus import Survey, survey
 from profile_generation.plan.spec import PointSpec
 from profile_generation.report.table import ABSENT, Table, label, size
@@ -16,7 +17,7 @@ from profile_generation.runner import prediction as rules
 from profile_generation.runner.backends import gpus_needed
 from profile_generation.runner.gpus import chosen_gpus
 from profile_generation.runner.prediction import Prediction, Room, predict
-from profile_generation.runner.sizing import engine_options, model_loads
+from profile_generation.runner.sizing import asked_options, engine_options, model_loads
 from profile_generation.settings.secrets import redact
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.run import Point
@@ -57,22 +58,24 @@ def _engine(own: list[PointSpec], specs: list[PointSpec], look: Callable[[], Sur
         unused = ", so --gpu-memory has no effect" if settings.gpu_memory else ""
         note = f"No memory is predicted{unused}: {why.get(settings.backend, 'a plug-in sizes its own')}."
         return _Engine(name, own, options, None, [note])
-    if spread := [key for key in ("dp", "cp", "ep") if options.get(key) not in (None, 1)]:
-        note = f"No memory is predicted with --{spread[0]} above 1: how it places a model varies by release."
+    if spread := unpredictable_parallelism(options):
+        note = f"No memory is predicted with --{spread} above 1: how it places a model varies by release."
         return _Engine(name, own, options, None, [note])
     prediction = predict(settings.model, settings.backend, options, _room(settings, look))
     return _Engine(name, own, options, prediction, _notes(settings, prediction))
 
 
 def _room(settings: Settings, look: Callable[[], Survey]) -> Room | None:
-    count, on_cpu = gpus_needed(settings), settings.device == "cpu"
+    asked = asked_options(settings)
+    device = asked.get("device", asked.get("device_type"))
+    count, on_cpu = gpus_needed(settings), device == "cpu"
     if settings.gpu_memory and not on_cpu:
         return Room(settings.gpu_memory, f"{count} × {size(settings.gpu_memory)}, as --gpu-memory says")
-    if settings.ray or settings.device not in (None, "cuda", "cpu"):
+    if settings.ray or device not in (None, "cuda", "cpu"):
         return None
     chosen = chosen_gpus(settings) if settings.gpus else None
     cards = [gpu for uuid in chosen for gpu in look().gpus if gpu.uuid == uuid] if chosen else look().visible
-    if settings.backend == "transformers" and (on_cpu or not (cards or settings.device)):
+    if settings.backend == "transformers" and (on_cpu or not (cards or device)):
         free = free_host_bytes()
         note = ", since --device cpu leaves --gpu-memory nothing to size" if settings.gpu_memory else ""
         return Room(free, f"this host's {size(free)} of free memory, on the CPU{note}", on_cpu=True)
@@ -91,7 +94,7 @@ def _notes(settings: Settings, prediction: Prediction) -> list[str]:
     held, room = prediction.held, prediction.room
     notes = _model_notes(settings.model, held.checkpoint)
     if held.draft:
-        notes += _model_notes(str(settings.speculative_draft_model), held.draft.checkpoint)
+        notes += _model_notes(str(prediction.options["speculative_draft_model"]), held.draft.checkpoint)
         notes.append("The draft model's weights and KV cache are counted whole on one GPU.")
     shape = held.checkpoint.shape
     if shape and held.multi_token_prediction:

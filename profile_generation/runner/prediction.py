@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from profile_generation.model.footprint import LMDEPLOY, Deployment, deploy, with_draft
-from profile_generation.worker.engines.options import BLOCK_TOKENS, transformers_pool_tokens
+from profile_generation.runner.sizing import block_tokens
+from profile_generation.worker.engines.options import transformers_pool_tokens
 
 PREDICTED_BACKENDS = (*LMDEPLOY, "transformers")
 #: What a process takes before its pool is sized, besides the weights: the CUDA context, kernels,
@@ -52,7 +53,7 @@ class Prediction:
 
     @property
     def block_tokens(self) -> int:
-        shape, block = self.held.checkpoint.shape, int(self.options.get("cache_block_seq_len", BLOCK_TOKENS))
+        shape, block = self.held.checkpoint.shape, block_tokens(self.options)
         wide = shape and shape.latent and shape.latent.kv_rank + shape.latent.rope_dim >= 512
         # lmdeploy shrinks the blocks of such heads, except under FlashMLA, which we cannot know.
         return min(block, 32) if wide and self.held.backend == "pytorch" else block

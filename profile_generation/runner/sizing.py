@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from profile_generation.plan.spec import PointSpec
+from profile_generation.runner.engine_flags import option_count
+from profile_generation.settings.settings import Settings
+from profile_generation.worker.engines.options import BLOCK_TOKENS
 
 #: lmdeploy wants two tokens to spare, and one release of its PyTorch engine a cache block as well.
 SPARE_TOKENS = 2
 
 
+def asked_options(settings: Settings) -> dict[str, Any]:
+    """What the user set, whether by a flag or by `--engine-option`."""
+    return settings.engine_flags() | settings.engine_option
+
+
+def block_tokens(options: Mapping[str, Any]) -> int:
+    """The tokens in a KV block, which the PyTorch engine calls `block_size`."""
+    asked = options.get("block_size", options.get("cache_block_seq_len"))
+    return asked if isinstance(asked, int) and asked > 0 else BLOCK_TOKENS
+
+
 def context_tokens(spec: PointSpec) -> int:
     """The context in which the point's longest request is sure to fit."""
-    block = spec.settings.engine_option.get("block_size")
-    block_tokens = block if isinstance(block, int) else spec.settings.cache_block_seq_len
-    return spec.longest_request_tokens + block_tokens + SPARE_TOKENS
+    return spec.longest_request_tokens + block_tokens(asked_options(spec.settings)) + SPARE_TOKENS
 
 
 def engine_options(spec: PointSpec, specs: Sequence[PointSpec]) -> dict[str, Any]:
     """Unless the user sets them, batch size and context fit the largest of `specs`, so all rows describe one engine."""
-    settings = spec.settings
+    settings, asked = spec.settings, asked_options(spec.settings)
     longest_tokens = max(map(context_tokens, specs))
     sessions = max(each.most_sessions for each in specs)
     if settings.command == "throughput" and settings.backend == "turbomind":
-        sessions = -(-sessions // settings.dp)  # its batch size is per data-parallel rank
+        sessions = -(-sessions // option_count(asked, "dp"))  # its batch size is per data-parallel rank
     sized = {
         "max_batch_size": sessions,
         "session_len": max(settings.session_len, longest_tokens),
     }
-    return sized | settings.engine_flags() | settings.engine_option
+    return sized | asked
 
 
 def model_loads(specs: Sequence[PointSpec]) -> int:

@@ -128,6 +128,20 @@ def test_traffic_gives_upper_bounds_and_a_search_its_ends(dry_run):
     assert "bounds of the capacity search" in output and "c256 128→128 256 256 8.00 GiB will queue" in output
 
 
+@pytest.mark.parametrize(
+    ("common", "flag", "option", "effect"),
+    [
+        ("--backend turbomind -c 64", "--dp 2", "dp=2", "max_batch_size=32"),
+        ("--backend pytorch -c 1", "--cache-block-seq-len 256", "block_size=256", "32.0 MiB fits"),
+        ("--backend transformers -c 1", "--device cpu", "device=cpu", "float32"),
+    ],
+)
+def test_an_engine_option_counts_like_its_flag(dry_run, common, flag, option, effect):
+    common += " --gpu-memory 80GiB --dataset-name random --random-input-len 8 --random-output-len 8"
+    for spelling in (flag, f"--engine-option {option}"):
+        assert effect in dry_run({}, f"{common} {spelling}", ["throughput"])
+
+
 def test_the_gpus_found_count_with_what_others_hold(tmp_path):
     driver = Driver.create(tmp_path, count=2)
     driver.set(1, used=70 * GIB)
