@@ -25,6 +25,10 @@ from profile_generation.worker.engines.lmdeploy.releases import parse_release
 #: From this release on, the `pynvml` distribution has no module of that name, and depends on nvidia-ml-py.
 _HARMLESS_PYNVML = (12, 0)
 _OLDEST_NVIDIA_ML_PY = (12, 535)
+_SEPARATE_ENVIRONMENT = (
+    "make a GPU visible. A newer transformers can break this lmdeploy, so give it an environment of its own: "
+    "python -m venv hf && hf/bin/pip install transformers torch, then --python hf/bin/python"
+)
 
 
 def examine(model: str | None, python: str | None) -> Iterator[Check]:
@@ -34,7 +38,7 @@ def examine(model: str | None, python: str | None) -> Iterator[Check]:
         yield Check("worker", f"Python {worker.version} at {worker.executable}")
     yield from _engines(worker, gpus)
     backend, reason = auto_backend(worker)
-    yield from _auto(backend, reason, python)
+    yield from _auto(backend, reason, python, worker)
     yield nvml_binding(own)
     yield from host.gpus(gpus)
     yield from (host.descriptors(), host.shared_memory(), host.processors(quota_cores(quota_statistics())))
@@ -64,13 +68,15 @@ def _engines(worker: Interpreter, gpus: Survey) -> Iterator[Check]:
         yield Check("plug-in", f"--backend {name} is {target}")
 
 
-def _auto(backend: str, reason: str, python: str | None) -> Iterator[Check]:
+def _auto(backend: str, reason: str, python: str | None, worker: Interpreter) -> Iterator[Check]:
     """Asks the checks that a sweep starts with, so that the two cannot disagree."""
     text = f"takes {backend}: {reason}"
     try:
         variant = resolve(Variant(make_settings("sweep", {"backend": backend, "python": python})))
     except UsageError as error:
         problem, _, remedy = str(error).partition(" Run: ")
+        if backend == "transformers" and "lmdeploy" in worker.packages:
+            remedy = _SEPARATE_ENVIRONMENT
         yield Check(
             "auto", f"{text}. {problem}" if remedy else f"{text}, which cannot run", remedy or problem
         )

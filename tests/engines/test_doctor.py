@@ -45,6 +45,13 @@ def test_an_interpreter_with_nothing_installed(tmp_path):
     assert "does not exist" in found["model"]
 
 
+def test_an_old_lmdeploy_keeps_its_transformers(tmp_path):
+    fake_distribution(tmp_path, "lmdeploy", "0.4.2")
+    env = fake_distribution(tmp_path, "transformers", "4.41.2") | {"CUDA_VISIBLE_DEVICES": ""}
+    advice = doctor(tmp_path, env=env)["auto"]
+    assert "4.41.2 is older than" in advice and "-m venv" in advice and "-m pip install" not in advice
+
+
 def test_a_path_that_is_no_interpreter(tmp_path):
     done = cli(tmp_path, "doctor", "--python", tmp_path)
     assert done.status == 2
