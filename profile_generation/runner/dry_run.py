@@ -62,7 +62,8 @@ def _engine(own: list[PointSpec], specs: list[PointSpec], look: Callable[[], Sur
         note = f"No memory is predicted with --{spread} above 1: how it places a model varies by release."
         return _Engine(name, own, options, None, [note])
     prediction = predict(settings.model, settings.backend, options, _room(settings, look))
-    return _Engine(name, own, options, prediction, _notes(settings, prediction))
+    longest_tokens = max(spec.longest_request_tokens for spec in own)
+    return _Engine(name, own, options, prediction, _notes(settings, prediction, longest_tokens))
 
 
 def _room(settings: Settings, look: Callable[[], Survey]) -> Room | None:
@@ -90,7 +91,7 @@ def _room(settings: Settings, look: Callable[[], Survey]) -> Room | None:
     return Room(free, f"{min(count, len(used))} × {names} with {size(free)} free", lacking=lacking)
 
 
-def _notes(settings: Settings, prediction: Prediction) -> list[str]:
+def _notes(settings: Settings, prediction: Prediction, longest_tokens: int) -> list[str]:
     held, room = prediction.held, prediction.room
     notes = _model_notes(settings.model, held.checkpoint)
     if held.draft:
@@ -103,8 +104,13 @@ def _notes(settings: Settings, prediction: Prediction) -> list[str]:
         notes.append(f"tp={held.tp} exceeds its {shape.kv_heads} KV heads, so each is held more than once.")
     if shape and shape.window and held.backend == "turbomind":
         notes.append("TurboMind keeps the tokens that fall out of a sliding window.")
+    if (positions := held.checkpoint.max_positions) and longest_tokens > positions:
+        beyond = "fail" if held.backend == "transformers" else "run, but need RoPE scaling to make sense"
+        notes.append(f"The model's own context is {positions:,} tokens. Longer requests {beyond}.")
     if prediction.obstacle:
         notes.append(f"It will not load: {prediction.obstacle}.")
+    if prediction.weights_bytes is None:
+        return notes
     if room is None:
         return [*notes, "No GPU here to predict for. Give the size of one, as in --gpu-memory 80GiB."]
     overhead = rules.HOST_OVERHEAD_BYTES if room.on_cpu else rules.OVERHEAD_BYTES
@@ -164,7 +170,8 @@ def _memory_table(engines: list[_Engine]) -> Table:
         pools = [found.pool_tokens(free) for free in found.free_bytes()]
         pool_bytes = [None if tokens is None else tokens * (token_bytes or 0) for tokens in pools]
         sizes = [size(found.weights_bytes), size(token_bytes), _range(pool_bytes, size)]
-        rows.append([engine.name, found.held.dtype, *sizes, _range(pools, "{:,}".format)])
+        dtype = ABSENT if found.weights_bytes is None and token_bytes is None else found.held.dtype
+        rows.append([engine.name, dtype, *sizes, _range(pools, "{:,}".format)])
     headers = ["engine", "dtype", "weights", "KV a token", "KV pool", "KV pool\ntokens"]
     notes = _merged([engine for engine in engines if engine.prediction])
     on_cpu = all(e.prediction.room and e.prediction.room.on_cpu for e in engines if e.prediction)

@@ -127,11 +127,11 @@ class Prediction:
 
     def verdicts(self, sessions: int, length: int) -> list[str]:
         """One verdict, or two where the overhead decides. Empty if unknown."""
-        if self.obstacle:
+        pools = [self.pool_tokens(free) for free in self.free_bytes()]
+        if self.obstacle or set(pools) == {0}:
             return [NO_LOAD]
         if length > self.context_tokens:
             return [TOO_LONG]
-        pools = [self.pool_tokens(free) for free in self.free_bytes()]
         if None in pools:
             return []
         return list(dict.fromkeys(self._verdict(pool or 0, sessions, length) for pool in pools))

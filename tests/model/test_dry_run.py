@@ -56,7 +56,8 @@ def test_which_points_fit_queue_or_cannot_run(dry_run):
 def test_a_request_beyond_the_context_does_not_fit(dry_run, engine):
     flags = f"--backend {engine} --gpu-memory 80GiB -c 1 -pt 8000 -ct 128"
     output = dry_run({"max_position_embeddings": 4096}, flags)
-    assert re.search(r"8,128 \S+ \S+ too long", output)
+    assert re.search(r"8,128 \S+ \S+ too long", output) and "own context is 4,096 tokens" in output
+    assert "too long" not in dry_run({"max_position_embeddings": 4096}, flags.replace("80GiB", "8GiB"))
 
 
 def test_each_variant_gets_its_own_prediction(dry_run):
@@ -106,7 +107,8 @@ def test_what_is_not_known_is_said(dry_run):
     assert "8.00 MiB unknown" in no_gpu and "--gpu-memory 80GiB" in no_gpu
     strange = dry_run({"model_type": "jamba"}, f"{flags} --gpu-memory 80GiB")
     assert "the architecture 'jamba' is not one that we know" in strange and "64 – unknown" in strange
-    assert "no readable config.json" in dry_run("./nowhere", flags)
+    unread = dry_run("./nowhere", f"{flags} --gpu-memory 80GiB")
+    assert "no readable config.json" in unread and "float16" not in unread and "Predicted for" not in unread
     assert "No memory is predicted with --dp" in dry_run({}, "--backend turbomind --dp 2")
 
 
