@@ -10,9 +10,9 @@ from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.curves import Curve, curves, knee, load_of, load_words
 from profile_generation.report.sections.capacity import capacity_tables
-from profile_generation.report.sections.explain import NOTABLE_SHARE, efficiency_of, percent, stalls_of
+from profile_generation.report.sections.explain import NOTABLE_SHARE, efficiency_of, stalls_of
 from profile_generation.report.sections.latency import failures_text
-from profile_generation.report.table import figure, label, some
+from profile_generation.report.table import figure, label, percent, some
 from profile_generation.store.schema.run import Point, Run
 
 #: The most points or curves that one sentence names; the rest go in its details.

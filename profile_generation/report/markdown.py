@@ -5,22 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from profile_generation.report.table import Table
+from profile_generation.report.table import Table, numeric_columns
 
 # An underscore inside a word marks nothing up, and names such as ttft_ms stay readable as source.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_MARK = re.compile(r"^(\d*)([-+.)])(?=\s|$)")
-_NUMERIC = re.compile(r"[-+−–±~≈≥≤]?$|[-+−±~≈≥≤]?\s?\d[\d,.]*(?![\d,.]*[→\w])")
 
 
 def escape(text: str) -> str:
     """One line that renders as the text itself."""
     return _LIST_MARK.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", " ".join(text.split())))
-
-
-def numeric_columns(table: Table) -> list[bool]:
-    """The columns to align right: those after the first whose cells are empty or begin with a number."""
-    return [i > 0 and all(_NUMERIC.match(row[i]) for row in table.rows) for i in range(len(table.headers))]
 
 
 def markdown(tables: Iterable[Table]) -> str:

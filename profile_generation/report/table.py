@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from profile_generation.store.schema.run import Point
 
 ABSENT = "–"
 GIB = 2**30
+_NUMERIC = re.compile(r"[-+−–±~†≈≥≤]?$|[-+−±~†≈≥≤]?\s?\d[\d,.]*(?![\d,.]*[→\w])")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Table:
     detail: bool = False
 
 
+def numeric_columns(table: Table) -> list[bool]:
+    """The columns to align right: those after the first whose cells are empty or begin with a number."""
+    return [i > 0 and all(_NUMERIC.match(row[i]) for row in table.rows) for i in range(len(table.headers))]
+
+
 def figure(value: float | None) -> str:
     """At least three significant digits, without an exponent."""
     if value is None:
@@ -41,6 +48,10 @@ def figure(value: float | None) -> str:
         0 if size >= 100 or size == 0 else 1 if size >= 10 else 2 if size >= 1 else 3 if size >= 0.01 else 6
     )
     return f"{value:,.{decimals}f}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
 
 
 def size(value_bytes: float | None) -> str:
@@ -59,8 +70,14 @@ def label(point: Point) -> str:
         words.append(f"c{point.concurrency}")
     if point.prompt_tokens is not None:
         words.append(f"{point.prompt_tokens}→{point.completion_tokens}")
-    words += [str(value) if key == "variant" else f"{key}={value}" for key, value in point.varied.items()]
+    words += [_varied(key, str(value)) for key, value in point.varied.items()]
     return " ".join(words) or point.id
+
+
+def _varied(key: str, value: str) -> str:
+    if key == "python":  # the environment's folder says as much
+        value = value.removesuffix("/bin/python") or value
+    return value if key == "variant" else f"{key}={value}"
 
 
 def some(names: Sequence[str], most: int) -> str:

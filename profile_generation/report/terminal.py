@@ -13,7 +13,7 @@ from profile_generation.analysis.figures import estimated
 from profile_generation.report import sections
 from profile_generation.report.console import plain, say, write
 from profile_generation.report.sections.latency import SIMULATED, failures_text, gib_per_gpu
-from profile_generation.report.table import ABSENT, Table, label, some
+from profile_generation.report.table import ABSENT, Table, label, numeric_columns, some
 from profile_generation.store.folder import RESULTS_FILE, RUN_FILE
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.run import Point, Repeat, Run
@@ -36,11 +36,10 @@ def _rendered(table: Table) -> str:
     grid = RichTable(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0)
     )
-    for index, header in enumerate(table.headers):
-        is_text = index == 0 or any(row[index][:1].isalpha() for row in table.rows)
+    for index, (header, numeric) in enumerate(zip(table.headers, numeric_columns(table))):
         grid.add_column(
             Text(plain(header)),
-            justify="left" if is_text else "right",
+            justify="right" if numeric else "left",
             overflow="fold",
             max_width=None if index == 0 else 80,
         )

@@ -105,6 +105,12 @@ def _memory(chart_id: str, title: str, caption: str, stacks: Sequence[Stack]) ->
     return _chart(chart_id, title, caption, scaled, _MEMORY_COLOURS, "memory", unit)
 
 
+def _shortened(name: str) -> str:
+    """In the middle, since the load begins a name and a varied path differs at its end."""
+    half = _NAME_LENGTH // 2
+    return name if len(name) <= _NAME_LENGTH else f"{name[: half - 1]}…{name[-half:]}"
+
+
 def _chart(
     chart_id: str,
     title: str,
@@ -135,10 +141,9 @@ def _chart(
     if not traces:
         return []
     ticks = range(0, len(stacks), -(-len(stacks) // _MOST_NAMES))
-    short = [name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…" for name in names]
     points_axis = {
         "tickvals": list(ticks),
-        "ticktext": [plot.text(short[i]) for i in ticks],
+        "ticktext": [plot.text(_shortened(names[i])) for i in ticks],
         "showgrid": False,
     }
     points_axis |= {"tickangle": -50} if upright else {"autorange": "reversed"}

@@ -17,8 +17,7 @@ from profile_generation.report.findings import fastest, findings, simulated_noti
 from profile_generation.report.html import bar_charts, load_charts, summary, token_charts
 from profile_generation.report.html.plot import Chart
 from profile_generation.report.html.timeline import timeline
-from profile_generation.report.markdown import numeric_columns
-from profile_generation.report.table import Table
+from profile_generation.report.table import Table, numeric_columns
 from profile_generation.settings.config import command_line, settings_of
 from profile_generation.store.files import write_text
 from profile_generation.store.schema.run import Run

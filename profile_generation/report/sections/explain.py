@@ -5,7 +5,7 @@ from __future__ import annotations
 from profile_generation.analysis.explain.gaps import SLOW_FACTOR
 from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.report.marks import titled
-from profile_generation.report.table import ABSENT, Column, Table, figure, label, size
+from profile_generation.report.table import ABSENT, Column, Table, figure, label, percent, size
 from profile_generation.store.schema.explain import Efficiency, Stalls
 from profile_generation.store.schema.run import Point, Run
 
@@ -29,10 +29,6 @@ COLUMNS = [
     Column("stall_share", lambda point: getattr(stalls_of(point), "share_of_decode", None), 4),
     Column("bandwidth_share", lambda point: getattr(efficiency_of(point), "bandwidth_share", None), 4),
 ]
-
-
-def percent(share: float) -> str:
-    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
 
 
 def tables(run: Run) -> list[Table]:

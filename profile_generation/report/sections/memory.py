@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from profile_generation.report.marks import marked, source_notes, titled
-from profile_generation.report.table import ABSENT, GIB, Column, Table, label, size
+from profile_generation.report.table import ABSENT, GIB, Column, Table, label, percent, size
 from profile_generation.store.schema.memory import GpuMemory
 from profile_generation.store.schema.run import Point, Run
 
@@ -119,7 +119,7 @@ def _footprint(points: list[Point]) -> Table:
     for point in points:
         cells = {name: _cell(point, name) for name in _PARTS}
         if (fraction := point.memory.kv_used_peak_fraction) is not None:
-            cells["kv_used_peak_bytes"] += f" ({fraction:.0%})"
+            cells["kv_used_peak_bytes"] += f" ({percent(fraction)})"
         share = point.memory.cache_max_entry_count
         weights, pool, *rest = cells.values()
         rows.append([label(point), weights, pool, ABSENT if share is None else f"{share:g}", *rest])

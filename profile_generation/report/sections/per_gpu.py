@@ -43,4 +43,5 @@ def tables(run: Run) -> list[Table]:
             )
     headers = ["point", "GPUs", "per\nprocess", "per\nGPU", "per node\n(extrapolated)"]
     notes = ["Per node is an extrapolation: per GPU × the node's GPUs, as if engines shared no CPU or bus."]
-    return [Table(titled("Output tokens a second", points), headers, rows, notes)] if rows else []
+    repetitive = all(gpus == "1" and per_node in (ABSENT, per_gpu) for _, gpus, _, per_gpu, per_node in rows)
+    return [Table(titled("Output tokens a second", points), headers, rows, notes, repetitive)] if rows else []
