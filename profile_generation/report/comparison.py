@@ -10,6 +10,10 @@ from profile_generation.report.table import ABSENT, Table, figure, label, size, 
 from profile_generation.store.schema.run import Point
 
 _MOST_NAMED = 4
+_UNEQUAL_TOKENS = (
+    "the real token counts differ by over 1%; measure the same lengths, and at least 100 output tokens "
+    "if one engine adds a token"
+)
 
 
 def introduction(comparison: Comparison) -> list[str]:
@@ -121,7 +125,7 @@ def _gate_notes(comparison: Comparison) -> list[str]:
         if pair.gate == "failed":
             failed.append(f"{_label(pair)} was ok in A and is {pair.b_status} in B.")
         if pair.gate == "undecided":
-            undecided["the real token counts differ; measure the same lengths"].append(_label(pair))
+            undecided[_UNEQUAL_TOKENS].append(_label(pair))
             continue
         for change in pair.changes:
             name, worse = f"{change.metric} at {_label(pair)}", worse_by(change)

@@ -375,3 +375,16 @@ def test_our_own_csv_tells_arrival_rates_apart(tmp_path, compare):
         (0.0625, "ok", "ok"),
         (4, "ok", "ok"),
     ]
+
+
+def test_settings_that_only_one_release_has_are_not_listed():
+    def of(version, **settings):
+        made = point()
+        made.repeats[0].engine = EngineInfo(name="lmdeploy", version=version, settings=settings)
+        return run_of(made)
+
+    def listed(a, b):
+        return [each.what for each in compared(a, b).other_differences]
+
+    assert listed(of("0.10.1", chunk=1), of("0.18.0", chunk=2, nnodes=1)) == ["engine", "chunk"]
+    assert listed(of("0.18.0"), of("0.18.0", nnodes=1)) == ["nnodes"]

@@ -188,10 +188,11 @@ class Differences:
             self._unfair.setdefault(("settings and hardware", of_a, of_b), []).append(position)
             return
         others_a, others_b = a.others(), b.others()
+        # Engines and releases have different settings, and listing each that the other lacks would say nothing.
+        one_engine = all(others_a[what] == others_b[what] for what in ("backend", "engine"))
         for what in others_a | others_b:
-            # Engines resolve different settings, and listing each that the other lacks would say nothing.
             both = what in others_a and what in others_b
-            if (both or point_a.backend == point_b.backend) and others_a.get(what) != others_b.get(what):
+            if (both or one_engine) and others_a.get(what) != others_b.get(what):
                 key = (what, _text(others_a.get(what)), _text(others_b.get(what)))
                 self._other.setdefault(key, []).append(position)
 
