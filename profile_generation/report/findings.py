@@ -10,7 +10,7 @@ from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.curves import Curve, curves, knee, load_of, load_words
 from profile_generation.report.sections.capacity import capacity_tables
-from profile_generation.report.sections.explain import NOTABLE_SHARE, efficiency_of, stalls_of
+from profile_generation.report.sections.explain import efficiency_of, stalls_matter, stalls_of
 from profile_generation.report.sections.latency import failures_text
 from profile_generation.report.table import figure, label, percent, some
 from profile_generation.store.schema.run import Point, Run
@@ -137,12 +137,12 @@ def _ratio(new: float | None, old: float | None) -> str:
 
 
 def _stalls(run: Run) -> Iterator[Finding]:
-    stalled = [(stalls, point) for point in run.points if (stalls := stalls_of(point))]
+    stalled = [
+        (stalls, point) for point in run.points if (stalls := stalls_of(point)) and stalls_matter(point)
+    ]
     if not stalled:
         return
     stalls, point = max(stalled, key=lambda pair: pair[0].share_of_decode)
-    if stalls.share_of_decode < NOTABLE_SHARE:
-        return
     parts = sorted(((ms or 0, cause) for cause, ms in stalls.lost_ms_by_cause.items()), reverse=True)
     split = ", ".join(
         f"{percent(lost_ms / stalls.lost_ms)} to {CAUSES.get(cause, cause)}"

@@ -1,4 +1,9 @@
+import itertools
+
+import pytest
+
 from profile_generation.report.findings import findings
+from profile_generation.report.sections import explain
 from profile_generation.store.schema.run import Notice
 from tests.support.recordings import recording, request
 from tests.support.saved_runs import add_point, new_run
@@ -56,3 +61,14 @@ def test_a_warning_that_all_points_share_is_said_once(tmp_path):
     for sessions in (1, 2, 3):
         add(run, sessions, 10).warnings = [Notice("noisy", "Close your browser.")]
     assert sentences(run)[-1] == "Warning (noisy). Close your browser."
+
+
+@pytest.mark.parametrize(("every", "shown"), [(60, True), (200, False)])
+def test_stalls_that_cost_little_time_are_shown_if_they_set_the_p99(tmp_path, every, shown):
+    run = new_run(tmp_path)
+    chunks = list(itertools.accumulate(10 if n % every else 30 for n in range(1, 601)))
+    point = add_point(run, [(recording(request(0, chunks)), None)])
+    assert 0 < point.explanation.stalls.share_of_decode < 0.05
+    assert (point.metrics.itl_ms.p99 == 30) == shown
+    assert any(each.startswith("Stalls") for each in sentences(run)) == shown
+    assert explain.tables(run)[0].detail != shown

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from profile_generation.report.markdown import markdown, numeric_columns
+from profile_generation.report.markdown import markdown
 from profile_generation.report.table import Table, label, numeric_columns
 from profile_generation.store.schema.run import Point
 

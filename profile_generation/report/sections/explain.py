@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from profile_generation.analysis.explain.gaps import SLOW_FACTOR
 from profile_generation.analysis.explain.stalls import CAUSES
+from profile_generation.analysis.latency import too_few
 from profile_generation.report.marks import titled
 from profile_generation.report.table import ABSENT, Column, Table, figure, label, percent, size
 from profile_generation.store.schema.explain import Efficiency, Stalls
@@ -12,13 +13,22 @@ from profile_generation.store.schema.run import Point, Run
 CAUSE_NAMES = dict(
     zip(CAUSES, ("prefill", "KV cache", "GPU throttling", "host", "own lag", "unexplained"), strict=True)
 )
-#: Below this share of the decode time, stalls are not worth a line in the terminal.
-NOTABLE_SHARE = 0.05
+_NOTABLE_SHARE = 0.05
 INFERRED = "Causes are inferred from overlap in time; overlap that chance would give is left unexplained."
 
 
 def stalls_of(point: Point) -> Stalls | None:
     return point.explanation.stalls if point.explanation else None
+
+
+def stalls_matter(point: Point) -> bool:
+    """They take a notable share of the decode time, or are so many that the p99 gap is one."""
+    stalls, gaps = stalls_of(point), point.metrics.chunk_gap_ms
+    if stalls is None:
+        return False
+    return stalls.share_of_decode >= _NOTABLE_SHARE or (
+        stalls.count > gaps.count / 100 and not too_few(gaps, 99)
+    )
 
 
 def efficiency_of(point: Point) -> Efficiency | None:
@@ -51,7 +61,7 @@ def _stalls(run: Run) -> Table:
         f"A stall is a gap between chunks of over {SLOW_FACTOR}× the median. Lost time sums all sessions.",
         f"{INFERRED} {ABSENT}: not observed here.",
     ]
-    minor = all(stalls.share_of_decode < NOTABLE_SHARE for _, stalls in stalled)
+    minor = not any(map(stalls_matter, run.points))
     return Table(titled("Stalls", run.points), headers, rows, notes, detail=minor)
 
 
