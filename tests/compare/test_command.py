@@ -103,6 +103,7 @@ def test_energy_is_gated_on_each_repeats_own_counter(compare, tmp_path):
         for index, watts in enumerate(powers_w):
             folder = repeat_folder(run, run.points[0], index)
             folder.mkdir(parents=True)
+            run.points[0].repeats[index].metrics.requests_ok = 1
             save_recording(folder, recording(request(2000, list(range(2040, 6001, 40)))))
             save_samples(folder, samples(track(energy_j=lambda ms, watts=watts: 1 + watts * ms / 1000)))
         summarize(run, run.points[0])

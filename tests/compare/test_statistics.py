@@ -10,6 +10,7 @@ from profile_generation.analysis.compare.gates import parse_gates
 from profile_generation.analysis.compare.side import round_metrics
 from profile_generation.analysis.compare.statistics import holm, ratio_of_means
 from profile_generation.analysis.evidence import Evidence, Measured
+from profile_generation.analysis.latency import too_few
 from profile_generation.analysis.named import METRICS
 from profile_generation.errors import UsageError
 from profile_generation.report.sections.repeats import COLUMNS, tables
@@ -46,7 +47,7 @@ def test_a_single_run_shows_no_interval_and_a_failed_repeat_enters_none():
 
 @pytest.mark.parametrize(("percent", "needed"), [(50, 2), (90, 10), (95, 20), (99, 100)])
 def test_a_percentile_needs_a_sample_beyond_it(percent, needed):
-    marked = [repeats.too_few(Distribution(count=count), percent) for count in (0, needed - 1, needed)]
+    marked = [too_few(Distribution(count=count), percent) for count in (0, needed - 1, needed)]
     assert marked == [False, True, False]
 
 
