@@ -86,5 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name, path in outputs.items():
         _write(name, path, render[name]())
     if not thresholds and not any(pair.changes for pair in comparison.points):
-        raise UsageError("no point is ok in both runs. Compare runs with the same concurrency and lengths.")
+        raise UsageError(
+            "no point is ok in both runs. Compare runs with the same load, lengths and varied settings."
+        )
     return _STATUS[comparison.gate]

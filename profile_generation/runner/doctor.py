@@ -26,7 +26,7 @@ from profile_generation.worker.engines.lmdeploy.releases import parse_release
 _HARMLESS_PYNVML = (12, 0)
 _OLDEST_NVIDIA_ML_PY = (12, 535)
 _SEPARATE_ENVIRONMENT = (
-    "make a GPU visible. A newer transformers can break this lmdeploy, so give it an environment of its own: "
+    "make a GPU visible. Or, since a newer transformers can break this lmdeploy, install that elsewhere: "
     "python -m venv hf && hf/bin/pip install transformers torch, then --python hf/bin/python"
 )
 
