@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from profile_generation.model.checkpoint import Checkpoint
+from profile_generation.model.footprint import unpredictable_parallelism
 from profile_generation.monitor.gpus import Survey, survey
 from profile_generation.plan.spec import PointSpec
 from profile_generation.report.table import ABSENT, Table, label, size
@@ -16,7 +17,7 @@ from profile_generation.runner import prediction as rules
 from profile_generation.runner.backends import gpus_needed
 from profile_generation.runner.gpus import chosen_gpus
 from profile_generation.runner.prediction import Prediction, Room, predict
-from profile_generation.runner.sizing import engine_options, model_loads
+from profile_generation.runner.sizing import asked_options, engine_options, model_loads
 from profile_generation.settings.secrets import redact
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.run import Point
@@ -57,22 +58,25 @@ def _engine(own: list[PointSpec], specs: list[PointSpec], look: Callable[[], Sur
         unused = ", so --gpu-memory has no effect" if settings.gpu_memory else ""
         note = f"No memory is predicted{unused}: {why.get(settings.backend, 'a plug-in sizes its own')}."
         return _Engine(name, own, options, None, [note])
-    if spread := [key for key in ("dp", "cp", "ep") if options.get(key) not in (None, 1)]:
-        note = f"No memory is predicted with --{spread[0]} above 1: how it places a model varies by release."
+    if spread := unpredictable_parallelism(options):
+        note = f"No memory is predicted with --{spread} above 1: how it places a model varies by release."
         return _Engine(name, own, options, None, [note])
     prediction = predict(settings.model, settings.backend, options, _room(settings, look))
-    return _Engine(name, own, options, prediction, _notes(settings, prediction))
+    longest_tokens = max(spec.longest_request_tokens for spec in own)
+    return _Engine(name, own, options, prediction, _notes(settings, prediction, longest_tokens))
 
 
 def _room(settings: Settings, look: Callable[[], Survey]) -> Room | None:
-    count, on_cpu = gpus_needed(settings), settings.device == "cpu"
+    asked = asked_options(settings)
+    device = asked.get("device", asked.get("device_type"))
+    count, on_cpu = gpus_needed(settings), device == "cpu"
     if settings.gpu_memory and not on_cpu:
         return Room(settings.gpu_memory, f"{count} × {size(settings.gpu_memory)}, as --gpu-memory says")
-    if settings.ray or settings.device not in (None, "cuda", "cpu"):
+    if settings.ray or device not in (None, "cuda", "cpu"):
         return None
     chosen = chosen_gpus(settings) if settings.gpus else None
     cards = [gpu for uuid in chosen for gpu in look().gpus if gpu.uuid == uuid] if chosen else look().visible
-    if settings.backend == "transformers" and (on_cpu or not (cards or settings.device)):
+    if settings.backend == "transformers" and (on_cpu or not (cards or device)):
         free = free_host_bytes()
         note = ", since --device cpu leaves --gpu-memory nothing to size" if settings.gpu_memory else ""
         return Room(free, f"this host's {size(free)} of free memory, on the CPU{note}", on_cpu=True)
@@ -87,11 +91,11 @@ def _room(settings: Settings, look: Callable[[], Survey]) -> Room | None:
     return Room(free, f"{min(count, len(used))} × {names} with {size(free)} free", lacking=lacking)
 
 
-def _notes(settings: Settings, prediction: Prediction) -> list[str]:
+def _notes(settings: Settings, prediction: Prediction, longest_tokens: int) -> list[str]:
     held, room = prediction.held, prediction.room
     notes = _model_notes(settings.model, held.checkpoint)
     if held.draft:
-        notes += _model_notes(str(settings.speculative_draft_model), held.draft.checkpoint)
+        notes += _model_notes(str(prediction.options["speculative_draft_model"]), held.draft.checkpoint)
         notes.append("The draft model's weights and KV cache are counted whole on one GPU.")
     shape = held.checkpoint.shape
     if shape and held.multi_token_prediction:
@@ -100,8 +104,13 @@ def _notes(settings: Settings, prediction: Prediction) -> list[str]:
         notes.append(f"tp={held.tp} exceeds its {shape.kv_heads} KV heads, so each is held more than once.")
     if shape and shape.window and held.backend == "turbomind":
         notes.append("TurboMind keeps the tokens that fall out of a sliding window.")
+    if (positions := held.checkpoint.max_positions) and longest_tokens > positions:
+        beyond = "fail" if held.backend == "transformers" else "run, but need RoPE scaling to make sense"
+        notes.append(f"The model's own context is {positions:,} tokens. Longer requests {beyond}.")
     if prediction.obstacle:
         notes.append(f"It will not load: {prediction.obstacle}.")
+    if prediction.weights_bytes is None:
+        return notes
     if room is None:
         return [*notes, "No GPU here to predict for. Give the size of one, as in --gpu-memory 80GiB."]
     overhead = rules.HOST_OVERHEAD_BYTES if room.on_cpu else rules.OVERHEAD_BYTES
@@ -161,7 +170,8 @@ def _memory_table(engines: list[_Engine]) -> Table:
         pools = [found.pool_tokens(free) for free in found.free_bytes()]
         pool_bytes = [None if tokens is None else tokens * (token_bytes or 0) for tokens in pools]
         sizes = [size(found.weights_bytes), size(token_bytes), _range(pool_bytes, size)]
-        rows.append([engine.name, found.held.dtype, *sizes, _range(pools, "{:,}".format)])
+        dtype = ABSENT if found.weights_bytes is None and token_bytes is None else found.held.dtype
+        rows.append([engine.name, dtype, *sizes, _range(pools, "{:,}".format)])
     headers = ["engine", "dtype", "weights", "KV a token", "KV pool", "KV pool\ntokens"]
     notes = _merged([engine for engine in engines if engine.prediction])
     on_cpu = all(e.prediction.room and e.prediction.room.on_cpu for e in engines if e.prediction)

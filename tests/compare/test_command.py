@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
-from profile_generation.analysis.latency import metrics
 from profile_generation.analysis.point import summarize
 from profile_generation.cli.main import main
+from profile_generation.report.csv_file import write_results
 from profile_generation.store.folder import repeat_folder, save_run
 from profile_generation.store.recording import save_recording
 from profile_generation.store.samples import save_samples
@@ -102,9 +103,8 @@ def test_energy_is_gated_on_each_repeats_own_counter(compare, tmp_path):
         for index, watts in enumerate(powers_w):
             folder = repeat_folder(run, run.points[0], index)
             folder.mkdir(parents=True)
-            tokens = recording(request(2000, list(range(2040, 6001, 40))))
-            run.points[0].repeats[index].metrics = metrics([tokens])
-            save_recording(folder, tokens)
+            run.points[0].repeats[index].metrics.requests_ok = 1
+            save_recording(folder, recording(request(2000, list(range(2040, 6001, 40)))))
             save_samples(folder, samples(track(energy_j=lambda ms, watts=watts: 1 + watts * ms / 1000)))
         summarize(run, run.points[0])
         save_run(run)
@@ -365,3 +365,27 @@ def test_measured_runs_from_end_to_end(tmp_path):
     assert "ttft.mean" in cli(tmp_path, "compare", "fast/results.csv", "slow").stdout
     energy = cli(tmp_path, "compare", "fast", "slow", "--fail-if-worse", "joules_per_output_token:5%")
     assert (energy.status, "absent in each run" in energy.stdout) == (2, True)
+
+
+def test_our_own_csv_tells_arrival_rates_apart(tmp_path, compare):
+    run = run_of(*(msgspec.structs.replace(point(), concurrency=None, rate=rate) for rate in (0.0625, 4.0)))
+    write_results(run, tmp_path / "results.csv")
+    compare(tmp_path / "results.csv", run)
+    found = json.loads((tmp_path / "out/comparison.json").read_text())["points"]
+    assert [(each["rate"], each["a_status"], each["b_status"]) for each in found] == [
+        (0.0625, "ok", "ok"),
+        (4, "ok", "ok"),
+    ]
+
+
+def test_settings_that_only_one_release_has_are_not_listed():
+    def of(version, **settings):
+        made = point()
+        made.repeats[0].engine = EngineInfo(name="lmdeploy", version=version, settings=settings)
+        return run_of(made)
+
+    def listed(a, b):
+        return [each.what for each in compared(a, b).other_differences]
+
+    assert listed(of("0.10.1", chunk=1), of("0.18.0", chunk=2, nnodes=1)) == ["engine", "chunk"]
+    assert listed(of("0.18.0"), of("0.18.0", nnodes=1)) == ["nnodes"]

@@ -7,6 +7,7 @@ import venv
 
 import pytest
 
+from profile_generation.monitor.cpu_quota import quota_cores, quota_statistics
 from profile_generation.runner import doctor_host
 from tests.support.command import ROOT, cli, command_line, environment
 from tests.support.nvml import GIB, Driver
@@ -42,6 +43,13 @@ def test_an_interpreter_with_nothing_installed(tmp_path):
     assert f"to mend it: {python} -m pip install 'transformers>=" in found["auto"]
     assert found["model"].startswith("!")
     assert "does not exist" in found["model"]
+
+
+def test_an_old_lmdeploy_keeps_its_transformers(tmp_path):
+    fake_distribution(tmp_path, "lmdeploy", "0.4.2")
+    env = fake_distribution(tmp_path, "transformers", "4.41.2") | {"CUDA_VISIBLE_DEVICES": ""}
+    advice = doctor(tmp_path, env=env)["auto"]
+    assert "4.41.2 is older than" in advice and "-m venv" in advice and "-m pip install" not in advice
 
 
 def test_a_path_that_is_no_interpreter(tmp_path):
@@ -110,5 +118,5 @@ def test_a_cpu_quota(tmp_path, membership, files, is_problem):
     for name, text in {"cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    found = doctor_host.processors(tmp_path / "cgroup", tmp_path)
+    found = doctor_host.processors(quota_cores(quota_statistics(tmp_path / "cgroup", tmp_path)))
     assert ("a quota of 0.5" in found.text) == (found.remedy is not None) == is_problem

@@ -56,7 +56,8 @@ def test_which_points_fit_queue_or_cannot_run(dry_run):
 def test_a_request_beyond_the_context_does_not_fit(dry_run, engine):
     flags = f"--backend {engine} --gpu-memory 80GiB -c 1 -pt 8000 -ct 128"
     output = dry_run({"max_position_embeddings": 4096}, flags)
-    assert re.search(r"8,128 \S+ \S+ too long", output)
+    assert re.search(r"8,128 \S+ \S+ too long", output) and "own context is 4,096 tokens" in output
+    assert "too long" not in dry_run({"max_position_embeddings": 4096}, flags.replace("80GiB", "8GiB"))
 
 
 def test_each_variant_gets_its_own_prediction(dry_run):
@@ -106,7 +107,8 @@ def test_what_is_not_known_is_said(dry_run):
     assert "8.00 MiB unknown" in no_gpu and "--gpu-memory 80GiB" in no_gpu
     strange = dry_run({"model_type": "jamba"}, f"{flags} --gpu-memory 80GiB")
     assert "the architecture 'jamba' is not one that we know" in strange and "64 – unknown" in strange
-    assert "no readable config.json" in dry_run("./nowhere", flags)
+    unread = dry_run("./nowhere", f"{flags} --gpu-memory 80GiB")
+    assert "no readable config.json" in unread and "float16" not in unread and "Predicted for" not in unread
     assert "No memory is predicted with --dp" in dry_run({}, "--backend turbomind --dp 2")
 
 
@@ -126,6 +128,20 @@ def test_traffic_gives_upper_bounds_and_a_search_its_ends(dry_run):
     assert "≤ 32.0 GiB may queue" in dry_run({}, f"{flags} --random-output-len 64", ["throughput"])
     output = dry_run({}, "--backend turbomind --gpu-memory 24GiB --slo ttft.p99<=1s", ["capacity"])
     assert "bounds of the capacity search" in output and "c256 128→128 256 256 8.00 GiB will queue" in output
+
+
+@pytest.mark.parametrize(
+    ("common", "flag", "option", "effect"),
+    [
+        ("--backend turbomind -c 64", "--dp 2", "dp=2", "max_batch_size=32"),
+        ("--backend pytorch -c 1", "--cache-block-seq-len 256", "block_size=256", "32.0 MiB fits"),
+        ("--backend transformers -c 1", "--device cpu", "device=cpu", "float32"),
+    ],
+)
+def test_an_engine_option_counts_like_its_flag(dry_run, common, flag, option, effect):
+    common += " --gpu-memory 80GiB --dataset-name random --random-input-len 8 --random-output-len 8"
+    for spelling in (flag, f"--engine-option {option}"):
+        assert effect in dry_run({}, f"{common} {spelling}", ["throughput"])
 
 
 def test_the_gpus_found_count_with_what_others_hold(tmp_path):

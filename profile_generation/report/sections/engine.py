@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from profile_generation.report.marks import titled
 from profile_generation.report.table import ABSENT, Column, Table, figure, label
 from profile_generation.store.schema.engine import EngineFacts
 from profile_generation.store.schema.latency import Distribution
@@ -17,8 +18,8 @@ def _queue_ms(point: Point) -> Distribution:
 
 
 COLUMNS = [
-    Column("queue_ms_p50", lambda point: _queue_ms(point).p50),
-    Column("queue_ms_p99", lambda point: _queue_ms(point).p99),
+    Column("queue_p50_ms", lambda point: _queue_ms(point).p50),
+    Column("queue_p99_ms", lambda point: _queue_ms(point).p99),
     Column("cached_tokens", lambda point: _facts(point).cached_tokens),
     Column("draft_acceptance", lambda point: _facts(point).draft_acceptance, 4),
 ]
@@ -59,10 +60,9 @@ def tables(run: Run) -> list[Table]:
         return []
     rows = [_cells(point) for point in points]
     headers = [header for header in rows[0] if any(row[header] != ABSENT for row in rows)]
-    simulated = " (simulated)" if any(point.simulated for point in points) else ""
     return [
         Table(
-            f"As the engine reports it{simulated}",
+            titled("As the engine reports it", points),
             headers,
             [[row[header] for header in headers] for row in rows],
             detail=not any(map(_is_notable, points)),

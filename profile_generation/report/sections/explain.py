@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from profile_generation.analysis.explain.gaps import SLOW_FACTOR
 from profile_generation.analysis.explain.stalls import CAUSES
-from profile_generation.report.table import ABSENT, Column, Table, figure, label, size
+from profile_generation.analysis.latency import too_few
+from profile_generation.report.marks import titled
+from profile_generation.report.table import ABSENT, Column, Table, figure, label, percent, size
 from profile_generation.store.schema.explain import Efficiency, Stalls
 from profile_generation.store.schema.run import Point, Run
 
 CAUSE_NAMES = dict(
     zip(CAUSES, ("prefill", "KV cache", "GPU throttling", "host", "own lag", "unexplained"), strict=True)
 )
-#: Below this share of the decode time, stalls are not worth a line in the terminal.
-NOTABLE_SHARE = 0.05
+_NOTABLE_SHARE = 0.05
 INFERRED = "Causes are inferred from overlap in time; overlap that chance would give is left unexplained."
 
 
 def stalls_of(point: Point) -> Stalls | None:
     return point.explanation.stalls if point.explanation else None
+
+
+def stalls_matter(point: Point) -> bool:
+    """They take a notable share of the decode time, or are so many that the p99 gap is one."""
+    stalls, gaps = stalls_of(point), point.metrics.chunk_gap_ms
+    if stalls is None:
+        return False
+    return stalls.share_of_decode >= _NOTABLE_SHARE or (
+        stalls.count > gaps.count / 100 and not too_few(gaps, 99)
+    )
 
 
 def efficiency_of(point: Point) -> Efficiency | None:
@@ -32,15 +41,8 @@ COLUMNS = [
 ]
 
 
-def percent(share: float) -> str:
-    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
-
-
 def tables(run: Run) -> list[Table]:
-    suffix = " (simulated)" * any(point.simulated for point in run.points)
-    return [
-        replace(each, title=each.title + suffix) for each in (_stalls(run), _efficiency(run)) if each.rows
-    ]
+    return [table for table in (_stalls(run), _efficiency(run)) if table.rows]
 
 
 def _stalls(run: Run) -> Table:
@@ -59,8 +61,8 @@ def _stalls(run: Run) -> Table:
         f"A stall is a gap between chunks of over {SLOW_FACTOR}× the median. Lost time sums all sessions.",
         f"{INFERRED} {ABSENT}: not observed here.",
     ]
-    minor = all(stalls.share_of_decode < NOTABLE_SHARE for _, stalls in stalled)
-    return Table("Stalls", headers, rows, notes, detail=minor)
+    minor = not any(map(stalls_matter, run.points))
+    return Table(titled("Stalls", run.points), headers, rows, notes, detail=minor)
 
 
 def _efficiency(run: Run) -> Table:
@@ -77,5 +79,5 @@ def _efficiency(run: Run) -> Table:
         if (found := efficiency_of(point))
     ]
     headers = ["point", "step\n(ms)", "weights\na step", "KV\na step", "bandwidth\n(GB/s)", "of peak"]
-    note = "Estimated from the model's size and the step rate. For a mixture of experts it is a lower bound."
-    return Table("Memory bandwidth while decoding", headers, rows, [note], detail=True)
+    note = "Estimated from the model's size and the step rate."
+    return Table(titled("Memory bandwidth while decoding", run.points), headers, rows, [note], detail=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from operator import attrgetter
 
-from profile_generation.analysis.latency import SAMPLES
-from profile_generation.analysis.repeats import estimated, too_few
-from profile_generation.report.sections.memory import marked
+from profile_generation.analysis.figures import estimated
+from profile_generation.analysis.latency import SAMPLES, too_few
+from profile_generation.report.marks import marked
 from profile_generation.report.table import ABSENT, GIB, Column, Table, figure, label
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.memory import Memory
@@ -67,6 +67,8 @@ COLUMNS = [
     _metric("requests_ok"),
     _metric("requests_failed"),
     Column("failures", lambda point: failures_text(point.metrics)),
+    # In full, since it tells rows apart.
+    Column("rate", lambda point: None if point.rate is None else repr(point.rate)),
     *(
         Column(name, attrgetter(name))
         for name in ("id", "backend", "simulated", "max_batch_size", "session_len")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from profile_generation.report.table import ABSENT, GIB, Column, Table, label, size
+from profile_generation.report.marks import marked, source_notes, titled
+from profile_generation.report.table import ABSENT, GIB, Column, Table, label, percent, size
 from profile_generation.store.schema.memory import GpuMemory
 from profile_generation.store.schema.run import Point, Run
 
@@ -25,7 +26,6 @@ _GPU_FIGURES = (
     "kv_used_peak_bytes",
     "other_bytes",
 )
-_MARKS = {"estimated": "~", "engine": "†"}
 
 
 def _gib_column(name: str) -> Column:
@@ -77,29 +77,6 @@ def tables(run: Run) -> list[Table]:
     return [table for table in (_peaks(run, points), _footprint(points), _by_gpu(points)) if table.rows]
 
 
-def titled(title: str, points: list[Point]) -> str:
-    return title + " (simulated)" * any(point.simulated for point in points)
-
-
-def source_notes(points: list[Point], names: dict[str, str]) -> list[str]:
-    """One line for each distinct estimate or absence. `names` has the words for each key of `sources`."""
-    found: dict[str, dict[str, None]] = {}
-    for key, words in names.items():
-        for point in points:
-            if ":" in (source := point.sources.get(key, "")):
-                found.setdefault(source, {})[words] = None
-    lines = []
-    for source, words_found in found.items():
-        kind, _, why = source.partition(": ")
-        lines.append(f"{_MARKS.get(kind, ABSENT)} {', '.join(words_found)}: {why}.")
-    return lines
-
-
-def marked(text: str, source: str) -> str:
-    """A cell, with a sign if it is an estimate or the engine's word."""
-    return text if text == ABSENT else _MARKS.get(source.partition(":")[0], "") + text
-
-
 def _cell(point: Point, name: str, scale: float = 1) -> str:
     value = getattr(point.memory, name)
     text = ABSENT if value is None else f"{value:,}" if name == "sessions_that_fit" else size(value * scale)
@@ -142,7 +119,7 @@ def _footprint(points: list[Point]) -> Table:
     for point in points:
         cells = {name: _cell(point, name) for name in _PARTS}
         if (fraction := point.memory.kv_used_peak_fraction) is not None:
-            cells["kv_used_peak_bytes"] += f" ({fraction:.0%})"
+            cells["kv_used_peak_bytes"] += f" ({percent(fraction)})"
         share = point.memory.cache_max_entry_count
         weights, pool, *rest = cells.values()
         rows.append([label(point), weights, pool, ABSENT if share is None else f"{share:g}", *rest])
