@@ -57,7 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from profile_generation.report.terminal import print_tables, say
+    from profile_generation.report.console import say
+    from profile_generation.report.terminal import print_tables
     from profile_generation.runner.calibrate import climb
     from profile_generation.runner.calibrate_table import table
 

@@ -18,8 +18,6 @@ from profile_generation.store.folder import RESULTS_FILE, RUN_FILE
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.run import Point, Repeat, Run
 
-__all__ = ["print_point", "print_run", "print_tables", "say"]
-
 
 def print_tables(tables: Iterable[Table]) -> None:
     for table in tables:

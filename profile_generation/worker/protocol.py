@@ -7,7 +7,7 @@ Close → ; Close ←
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable, Protocol
+from typing import Any, Protocol
 
 from profile_generation.worker.plan import Plan
 from profile_generation.worker.recorder import Recorder, RequestRecord
@@ -98,7 +98,3 @@ class Driver(Protocol):
         """Run the plan to its end, and return the time at which it started."""
 
     def close(self) -> None: ...
-
-
-#: What a backend's class, or a function in its place, is called with: the model and its options.
-EngineFactory = Callable[[str, "dict[str, Any]"], Any]

@@ -34,7 +34,7 @@ COMMANDS += [line for config in CONFIGS for line in commands_in(config.read_text
 
 
 def split(line):
-    words = shlex.split(line.partition(" || ")[0], comments=True)
+    words = shlex.split(line, comments=True)
     return (words[0], words[1:]) if words[0] in MEASURING_COMMANDS + OTHER_COMMANDS else ("sweep", words)
 
 

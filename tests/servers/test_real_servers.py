@@ -83,7 +83,7 @@ def test_transformers_serve_rejects_fields_and_still_gives_exact_lengths(tmp_pat
 
 def test_lmdeploys_api_server(tmp_path):
     python, variables = lmdeploy_envs.release("0.18.0")
-    variables["PYTHONPATH"] = str(lmdeploy_envs._installed("server", "prometheus_client"))
+    variables["PYTHONPATH"] = str(lmdeploy_envs.package_folder("server", "prometheus_client"))
     command = [python, "-m", "lmdeploy", "serve", "api_server", tiny_model(), "--backend", "pytorch"]
     command += ["--server-name", "127.0.0.1", "--server-port", "{port}", "--model-name", MODEL]
     command += ["--max-batch-size", 4, "--session-len", 512, "--eager-mode"]
