@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from profile_generation.analysis.nodes import nodes_differ
 from profile_generation.runner import interrupts
 from profile_generation.runner.job import Job, Outcome
 from profile_generation.runner.sweep import Sweep
@@ -48,13 +47,10 @@ class Results:
 
         Bad input ends a sweep only if nothing before it has loaded, and `throughput` appends its rows.
         """
-        repeat, run = outcome.repeat, self._sweep.run
-        repeat.host_shared = _key(job) in self._shared
-        if warning := nodes_differ([repeat, *(other for point in run.points for other in point.repeats)]):
-            repeat.warnings.append(warning)
+        outcome.repeat.host_shared = _key(job) in self._shared
         with interrupts.shielded():
             waits = outcome.bad_input
-            if not waits and run.command == "throughput":
+            if not waits and self._sweep.run.command == "throughput":
                 self._sweep.record(job, outcome)
                 waits = self._sweep.add(job.spec).status == "ok"
             if waits:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from profile_generation.analysis.nodes import engine_text
 from profile_generation.errors import UsageError
 from profile_generation.settings.config import CONFIG_FILE, saved_form
 from profile_generation.settings.config_file import read_config
@@ -84,7 +85,7 @@ def changes_since_resume(run: Run, point: Point, repeat: Repeat) -> list[Notice]
             was, now = _card_names(earlier), _card_names(repeat)
             if was and now and was != now:
                 found.setdefault("gpu_changed", f"measured on {now}, but {other.id} on {was}")
-            was, now = _release(earlier), _release(repeat)
+            was, now = engine_text(earlier), engine_text(repeat)
             if other.varied == point.varied and was != now:
                 found.setdefault("engine_changed", f"measured on {now}, but {other.id} on {was}")
     return [Notice(code, f"{what}. Start a new run to compare rows.") for code, what in found.items()]
@@ -92,10 +93,6 @@ def changes_since_resume(run: Run, point: Point, repeat: Repeat) -> list[Notice]
 
 def _card_names(repeat: Repeat) -> str:
     return " and ".join(sorted({gpu.name for gpu in repeat.memory.gpus if gpu.name}))
-
-
-def _release(repeat: Repeat) -> str:
-    return f"{repeat.engine.name} {repeat.engine.version}" if repeat.engine else ""
 
 
 def _refuse(differences: list[str]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from profile_generation import __version__
+from profile_generation.analysis.nodes import nodes_differ
 from profile_generation.analysis.point import summarize
 from profile_generation.errors import UsageError
 from profile_generation.plan.spec import PointSpec
@@ -152,8 +153,11 @@ class Sweep:
                 shutil.rmtree(place, ignore_errors=True)
                 job = dataclasses.replace(job, folder=job.folder.rename(place))
             self.record(job, outcome)
-            if changes := changes_since_resume(self.run, point, repeat):
-                repeat.warnings += changes
+            unlike = changes_since_resume(self.run, point, repeat)
+            if warning := nodes_differ(self.run):
+                unlike.append(warning)
+            if unlike:
+                repeat.warnings += unlike
                 self.record(job, outcome)
             appended = self.settings.command == "throughput" and point.status == repeat.status == "ok"
             if appended and self.settings.csv:

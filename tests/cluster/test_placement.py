@@ -10,6 +10,7 @@ from profile_generation.report.sections import placement
 from profile_generation.runner.cluster import messages
 from profile_generation.settings.placement import check_placement, ray_endpoint
 from profile_generation.settings.settings import make_settings
+from profile_generation.store.schema.engine import EngineInfo
 from profile_generation.store.schema.placement import Placement
 from profile_generation.store.schema.run import Gpu, Hardware, Point, Repeat, Run
 
@@ -42,11 +43,16 @@ def test_any_address_and_port_is_read(address, port):
     assert ray_endpoint(f"{host}:{port}") == (str(address), port)
 
 
-def on_node(node, index=0, **changes):
+def run_of(*repeats):
+    return Run(points=[Point(id="p", repeats=list(repeats))])
+
+
+def on_node(node, index=0, version="1.0", **changes):
     gpus = [Gpu(index=3, uuid=f"GPU-{node}", name="Card", total_bytes=80 * 2**30)]
     machine = {"cpu": "Chip", "cpu_count": 8, "memory_bytes": 2**36, "driver": "550", "gpus": gpus}
     return Repeat(
         index=index,
+        engine=EngineInfo(name="engine", version=version),
         hardware=Hardware(host=f"host-{node}", **machine | changes),
         placement=Placement(node=node * 20, gpus=[f"GPU-{node}"]),
     )
@@ -55,6 +61,7 @@ def on_node(node, index=0, **changes):
 @pytest.mark.parametrize(
     ("change", "text"),
     [
+        ({"version": "2.0"}, "(engine: engine 1.0 against engine 2.0)"),
         ({"driver": "560"}, "(driver: 550 against 560)"),
         ({"cpu_count": 16}, "(CPUs: 16 × Chip against 8 × Chip)"),
         ({"memory_bytes": 2**35}, "(memory: 32.0 GiB against 64.0 GiB)"),
@@ -62,11 +69,34 @@ def on_node(node, index=0, **changes):
     ],
 )
 def test_a_difference_between_nodes_is_named(change, text):
-    assert text in nodes_differ([on_node("a"), on_node("b", **change)]).message
+    assert text in nodes_differ(run_of(on_node("a"), on_node("b", **change))).message
 
 
 def test_twins_do_not_differ():
-    assert nodes_differ([on_node("a"), on_node("b", memory_bytes=2**36 - 2**29)]) is None
+    assert nodes_differ(run_of(on_node("a"), on_node("b", memory_bytes=2**36 - 2**29))) is None
+
+
+@pytest.mark.parametrize(
+    ("backend", "key", "values", "warns"),
+    [
+        ("turbomind", "tp", (1, 2), True),
+        ("turbomind", "variant", ("plain", "kv8"), True),
+        ("turbomind", "variant", ("plain", "old"), False),
+        ("turbomind", "python", ("a", "b"), False),
+        ("openai", "tp", (1, 2), True),
+        ("openai", "image", ("a", "b"), False),
+    ],
+)
+def test_releases_differ_between_nodes_unless_they_were_asked_to(backend, key, values, warns):
+    points = [
+        Point(id=node, backend=backend, varied={key: value}, repeats=[on_node(node, version=version)])
+        for value, node, version in zip(values, "ab", ("1.0", "2.0"))
+    ]
+    variants = {"plain": {}, "kv8": {"quant_policy": 8}, "old": {"python": "old/bin/python"}}
+    nodes = placement.tables(Run(points=points, settings={"variants": variants}))[1]
+
+    assert [row[-1] for row in nodes.rows] == ["engine 1.0", "engine 2.0"]
+    assert ("engine 1.0 against engine 2.0" in "".join(nodes.notes)) == warns
 
 
 def test_a_row_names_the_place_of_each_repeat():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from profile_generation.analysis.nodes import cpu_text, gpus_text, nodes_differ
+from profile_generation.analysis.nodes import cpu_text, engine_text, gpus_text, nodes_differ
 from profile_generation.report.table import ABSENT, Column, Table, label, size
 from profile_generation.store.schema.run import Point, Repeat, Run
 
@@ -30,6 +30,11 @@ def _of_repeats(text: Callable[[Repeat], str]) -> Callable[[Point], str | None]:
         return "; ".join(texts) if any(texts) else None
 
     return value
+
+
+def _engines(run: Run, node: str) -> str:
+    ran = (repeat for point in run.points for repeat in point.repeats if _node(repeat) == node)
+    return ", ".join(sorted({engine_text(repeat) for repeat in ran if repeat.engine})) or ABSENT
 
 
 def _host_shared(point: Point) -> bool | None:
@@ -68,13 +73,13 @@ def tables(run: Run) -> list[Table]:
         Table("Placement", ["point", *(["node"] if machines else []), "GPUs", "host shared"], rows, notes)
     ]
     if machines:
-        warning = nodes_differ([repeat for point in run.points for repeat in point.repeats])
+        warning = nodes_differ(run)
         found.append(
             Table(
                 "Nodes",
-                ["node", "GPUs", "driver", "CPUs", "memory"],
+                ["node", "GPUs", "driver", "CPUs", "memory", "engine"],
                 [
-                    [node, gpus_text(each), each.driver or ABSENT, cpu_text(each), size(each.memory_bytes)]
+                    [node, gpus_text(each), each.driver or ABSENT, cpu_text(each), size(each.memory_bytes), _engines(run, node)]
                     for node, each in machines.items()
                 ],
                 [f"Warning: {warning.message}"] if warning else [],
