@@ -57,7 +57,12 @@ def _runner(settings: Settings, specs: Sequence[PointSpec]) -> Iterator[Callable
         from profile_generation.runner.cluster.connection import connected, living_nodes, reservations
         from profile_generation.runner.cluster.driver import run_on_cluster
 
-        with connected(settings.ray):
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(connected(settings.ray))
+            except UsageError as error:
+                way_out = " To resume on this machine instead, give --parallel 1 in place of --ray."
+                raise UsageError(f"{error}{way_out * settings.resume}") from None
             yield partial(run_on_cluster, reserved=reservations(specs, living_nodes()))
     elif settings.parallel > 1:
         yield partial(run_in_parallel, pool=card_pool(settings, specs))

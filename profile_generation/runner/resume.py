@@ -18,6 +18,9 @@ from profile_generation.settings.settings import OPTIONS, Settings, known_name, 
 from profile_generation.store.folder import RESULTS_FILE, RUN_FILE, load_run
 from profile_generation.store.schema.run import Notice, Point, Repeat, Run
 
+#: A resumed run may move to a cluster, or off one: a place that is given replaces the saved one.
+_REPLACES = {"ray": ("parallel", "gpus"), "parallel": ("ray",), "gpus": ("ray",)}
+
 
 def saved_run(settings: Settings) -> Run | None:
     """The run that `--resume` goes on with; None for a new one."""
@@ -115,10 +118,11 @@ def gather_settings(command: str, given: Mapping[str, Any], config: str | None) 
     settings = make_settings(command, raw)
     if settings.resume and settings.out and not settings.model:
         saved = load_run(settings.out)
+        dropped = {"redo", *(name for new in raw for name in _REPLACES.get(new, ()))}
         kept = {
             name: saved.settings[name]
             for name in saved.given
-            if name != "redo" and saved.settings.get(name) != []
+            if name not in dropped and saved.settings.get(name) != []
         }
         return make_settings(saved.command, kept | raw)
     return settings

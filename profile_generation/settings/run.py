@@ -96,7 +96,12 @@ class PlacementOptions:
         False, switch, "before each load, wait until no other job is on those cards", affects_results=False
     )
     parallel: int = option(
-        1, integer(1, 1024), "points at once, each on its own GPUs", "N", commands=("sweep", "throughput")
+        1,
+        integer(1, 1024),
+        "points at once, each on its own GPUs",
+        "N",
+        commands=("sweep", "throughput"),
+        affects_results=False,
     )
     ray: str | None = option(
         None,

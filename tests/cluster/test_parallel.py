@@ -117,7 +117,7 @@ def test_an_interrupt_ends_all_workers_and_resume_goes_on(tmp_path):
     assert statuses(tmp_path) == ["ok", "interrupted", "ok", "interrupted", "pending", "pending"]
 
     (tmp_path / "go").touch()
-    assert measure(tmp_path, "--resume").status == 0
+    assert measure(tmp_path, "--resume", "--parallel", 3).status == 0
     assert len(notes(tmp_path, "places")) == 8
 
 

@@ -8,8 +8,11 @@ from profile_generation.analysis.nodes import nodes_differ
 from profile_generation.errors import UsageError
 from profile_generation.report.sections import placement
 from profile_generation.runner.cluster import messages
+from profile_generation.runner.resume import check_same_settings, gather_settings
+from profile_generation.settings.config import saved_form
 from profile_generation.settings.placement import check_placement, ray_endpoint
 from profile_generation.settings.settings import make_settings
+from profile_generation.store.folder import save_run
 from profile_generation.store.schema.engine import EngineInfo
 from profile_generation.store.schema.placement import Placement
 from profile_generation.store.schema.run import Gpu, Hardware, Point, Repeat, Run
@@ -35,6 +38,26 @@ RAY = {"ray": "auto", "backend": "simulated"}
 def test_combinations_that_cannot_work_are_refused(given, message):
     with pytest.raises(UsageError, match=message):
         check_placement(make_settings("sweep", {"model": "m", **given}))
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "place"),
+    [
+        ({"ray": "auto"}, {}, ("auto", 1, ())),
+        ({"ray": "auto"}, {"parallel": 1}, (None, 1, ())),
+        ({"ray": "auto"}, {"gpus": "3"}, (None, 1, ("3",))),
+        ({"parallel": 2, "gpus": "0,1"}, {"ray": "auto"}, ("auto", 1, ())),
+        ({"parallel": 2, "gpus": "0,1"}, {"parallel": 1}, (None, 1, ("0", "1"))),
+    ],
+)
+def test_a_resumed_run_may_change_its_place(tmp_path, saved, given, place):
+    first = make_settings("sweep", {"model": "m", "backend": "simulated", **saved})
+    run = Run(settings=saved_form(first), given=sorted(first.given), path=str(tmp_path))
+    save_run(run)
+    settings = gather_settings("sweep", {"resume": True, "out": str(tmp_path), **given}, None)
+
+    check_same_settings(run, settings)
+    assert (settings.ray, settings.parallel, settings.gpus) == place
 
 
 @given(st.ip_addresses(), st.integers(1, 65535))

@@ -99,9 +99,9 @@ def test_a_point_that_no_node_can_hold_is_refused(cluster, tmp_path):
 
 def test_an_address_without_a_cluster_is_refused(cluster, tmp_path):
     for address, cause in [("127.0.0.1:1", "nothing answers"), (cluster.web_server(), "not Ray's head")]:
-        done = cluster.measure(tmp_path, *placed(), *grid(), address=address)
+        done = cluster.measure(tmp_path, *placed(), *grid(), "--resume", address=address)
 
-        assert done.status == 2
+        assert done.status == 2 and "--parallel 1" in done.stderr
         assert cause in done.stderr and "Traceback" not in done.output
 
 
