@@ -71,5 +71,7 @@ def _unlike_engines(run: Run) -> Iterator[str]:
 def _installation(run: Run, point: Point) -> str:
     """All that may choose the engine's release. In a server's command, any placeholder could."""
     own = {**run.settings.get("variants", {}).get(point.varied.get("variant"), {}), **point.varied}
-    names = own.keys() - {*ENGINE_FLAGS, "variant"} if point.backend == "openai" else ("python", "worker_prefix")
+    names = (
+        own.keys() - {*ENGINE_FLAGS, "variant"} if point.backend == "openai" else ("python", "worker_prefix")
+    )
     return repr((point.backend, [(name, own.get(name)) for name in sorted(names)]))

@@ -1,4 +1,4 @@
-"""Finds the engine flags and options that a backend, or a release of it, would drop without a word."""
+"""Finds the flags and options that a backend, or a release of it, would drop without a word."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from profile_generation.errors import UsageError, did_you_mean
 from profile_generation.settings.option import flag
 from profile_generation.settings.server import placeholders
-from profile_generation.settings.settings import ENGINE_FLAGS, Settings
+from profile_generation.settings.settings import ENGINE_FLAGS, Settings, setting_name
 from profile_generation.settings.values import integer, key_name
 from profile_generation.worker.engines.lmdeploy import flags
 from profile_generation.worker.engines.lmdeploy.releases import Release, parse_release
@@ -26,6 +26,9 @@ _NOTHING_ASKED = {
     "quant_policy": 0,
     "dtype": "auto",
 }
+_GREEDY = {"top_k": 1, "top_p": 1.0, "temperature": 0.0}
+#: By flag, the option that would win over it.
+_TRANSFORMERS_RIVALS = {"cache_max_entry_count": "num_blocks", "eager_mode": "use_cuda_graph"}
 _GENERATION_SCRIPT = {
     "tp",
     "session_len",
@@ -65,12 +68,19 @@ def check_flags(
 ) -> tuple[Settings, list[tuple[str, str]]]:
     """Refuse what would have no effect, or, if upstream's script accepted it, take it out and warn."""
     if settings.backend == "openai":
-        _check_server(settings)
+        _check_set_once(settings, None)
+        _check_server(settings, varied)
+        if settings.python:  # it only fills {python}: the HTTP client needs our own packages
+            options = settings.engine_option | {"python": settings.python}
+            settings = dataclasses.replace(settings, python=None, engine_option=options)
         return settings, []
+    _check_set_once(settings, install)
+    warnings = _unused_tokenizer(settings)
     if install is None and settings.backend not in _OWN_OPTIONS:
-        return settings, []  # a plug-in gets them all
+        return settings, warnings  # a plug-in gets them all
     _check_options(settings, install)
-    dropped, warnings = {}, []
+    warnings += _unused_sampling(settings, varied)
+    dropped = {}
     for name, value in settings.engine_flags().items():
         problem = _problem(settings, name, value, install)
         if problem is None:
@@ -143,6 +153,44 @@ def _upstream_accepted(
     return any(span.since <= install.release for span in flags.spans_of(name, value).values())
 
 
+def _unused_tokenizer(settings: Settings) -> list[tuple[str, str]]:
+    reads_text = settings.dataset or settings.prompt_source
+    if not settings.tokenizer or reads_text or (settings.random_lengths and not settings.skip_tokenize):
+        return []
+    message = (
+        "--tokenizer has no effect: this engine is given made-up token ids. For text, add --prompt-source."
+    )
+    return [("flag_ignored", message)]
+
+
+def _unused_sampling(settings: Settings, varied: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Only a warning, since upstream's command lines may hold these."""
+    asked = [
+        name
+        for name, greedy in _GREEDY.items()
+        if name in settings.given and getattr(settings, name) != greedy
+    ]
+    if settings.backend == "simulated":
+        reason = "the simulated engine samples nothing. Leave it out"
+    elif settings.top_k == 1 and "top_k" not in varied:
+        reason = "--top-k 1, the default, is greedy. To sample, add a flag such as --top-k 50"
+    else:
+        return []
+    for name in asked:
+        if name in varied:
+            raise UsageError(f"--vary {flag(name)[2:]} has no effect: {reason}.")
+    return [("flag_ignored", f"{flag(name)} has no effect: {reason}.") for name in asked]
+
+
+def _check_set_once(settings: Settings, install: LmdeployInstall | None) -> None:
+    for name in settings.engine_flags():
+        keys = {name, flags.field_of(settings.backend, name)[1] if install else name}
+        if settings.backend == "transformers":
+            keys.add(_TRANSFORMERS_RIVALS.get(name, name))
+        for key in sorted(keys & settings.engine_option.keys()):
+            raise UsageError(f"--engine-option {key} and {flag(name)} set one thing. Leave one out.")
+
+
 def _check_options(settings: Settings, install: LmdeployInstall | None) -> None:
     backend = settings.backend
     known: Collection[str] | None
@@ -151,14 +199,7 @@ def _check_options(settings: Settings, install: LmdeployInstall | None) -> None:
     else:
         known = install.options_by_backend.get(backend)
         engine = f"{flags.CONFIG_CLASSES[backend]} in lmdeploy {install.version}"
-    set_by_flags = {
-        flags.field_of(backend, name)[1] if install else name: name for name in settings.engine_flags()
-    }
     for key, value in settings.engine_option.items():
-        if key in set_by_flags:
-            raise UsageError(
-                f"--engine-option {key} and {flag(set_by_flags[key])} set one thing. Leave one out."
-            )
         if key in ENGINE_FLAGS:
             if problem := _problem(settings, key, value, install):
                 raise UsageError(f"--engine-option {key}: {problem}")
@@ -197,16 +238,19 @@ def _check_pytorch(settings: Settings) -> list[tuple[str, str]]:
     return [("single_dp_rank", message)]
 
 
-def _check_server(settings: Settings) -> None:
+def _check_server(settings: Settings, varied: Mapping[str, Any]) -> None:
     """A server's engine is set up by its own command, so only what that command mentions can reach it."""
-    for name in ("python", "worker_prefix"):
-        if getattr(settings, name) and not _in_command(settings, name):
-            raise UsageError(
-                f"{flag(name)} is for an engine that runs in a worker, not for a server. "
-                "Leave it out, or write it into --server-cmd."
-            )
-    shown = {name: flag(name) for name in settings.engine_flags() if name != "trust_remote_code"}
+    if settings.worker_prefix or (settings.python and not _in_command(settings, "python")):
+        raise UsageError(
+            f"{'--worker-prefix' if settings.worker_prefix else '--python'} is for an engine that runs in a "
+            "worker, not for a server. Leave it out, or write it into --server-cmd."
+        )
+    # Side by side, --device cpu tells us to set no card aside.
+    placed = settings.device == "cpu" and (settings.ray or settings.parallel > 1)
+    ours = ("trust_remote_code", "device") if placed else ("trust_remote_code",)
+    shown = {name: flag(name) for name in settings.engine_flags() if name not in ours}
     shown |= {key: f"--engine-option {key}" for key in settings.engine_option}
+    shown |= {key: f"--vary {key}" for key in varied if key in settings.vary and not setting_name(key)}
     for name, spelled in shown.items():
         if not _in_command(settings, name):
             remedy = (

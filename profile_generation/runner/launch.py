@@ -22,8 +22,8 @@ from profile_generation.runner.parallel import run_in_parallel
 from profile_generation.runner.parallel_gpus import card_pool
 from profile_generation.runner.resume import check_same_settings, saved_run, with_seed
 from profile_generation.runner.sweep import Sweep, open_sweep
-from profile_generation.settings.checks import check_settings
-from profile_generation.settings.placement import check_placement
+from profile_generation.settings.checks import check_overridden, check_settings
+from profile_generation.settings.placement import check_cards, check_placement
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.variants import expand
 from profile_generation.store.schema.run import Run
@@ -79,6 +79,8 @@ def predict(settings: Settings) -> list[Table]:
         bounding_specs(variants[0]) if settings.command == "capacity" else plan_points(variants)
     )
     _say_warnings(specs)
+    if settings.resume:
+        note("A dry run shows the whole grid, with the points that --resume would skip.")
     if settings.ray or settings.parallel > 1:
         note("A dry run does not look whether the cluster or the GPUs can hold these points side by side.")
     if settings.parallel > 1 and settings.reuse_engine:
@@ -99,6 +101,8 @@ def _prepare(settings: Settings) -> tuple[Settings, list[Variant]]:
     for each, _ in combinations:
         check_settings(each)
         check_placement(each)
+    check_overridden(settings, [each for each, _ in combinations])
+    check_cards([each for each, _ in combinations])
     saved = None if settings.dry_run else saved_run(settings)
     settings = with_seed(settings, saved, any(each.url for each, _ in combinations))
     if saved:

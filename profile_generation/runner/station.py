@@ -15,6 +15,7 @@ from profile_generation.runner.job import Job, Outcome, Watcher
 from profile_generation.runner.outcome import failed_in_order, judge
 from profile_generation.runner.rig import Rig
 from profile_generation.runner.trace import summarize
+from profile_generation.settings.placement import may_use_cards
 from profile_generation.settings.secrets import scrub
 from profile_generation.store.recording import from_result, save_recording
 from profile_generation.store.samples import from_readings, save_samples
@@ -98,7 +99,7 @@ class Station:
             self._rig.log_to(job.folder)
         else:
             self.close()
-            if job.spec.settings.wait_for_idle:
+            if job.spec.settings.wait_for_idle and may_use_cards(job.spec.settings):
                 wait_for_idle(job.gpus, watcher.phase)
             watcher.phase("loading")
             self._rig = Rig(job)

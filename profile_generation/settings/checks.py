@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import shlex
 import shutil
+from collections.abc import Sequence
 
 from profile_generation.errors import UsageError
+from profile_generation.settings.option import flag
 from profile_generation.settings.server import check_server
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.traffic import check_traffic
@@ -32,10 +34,29 @@ def check_settings(settings: Settings) -> None:
         raise UsageError("--redo measures saved points again. Add --resume and --out.")
     if settings.gpu_memory is not None and not settings.dry_run:
         raise UsageError("--gpu-memory only feeds a prediction. Add --dry-run, or leave it out.")
+    if settings.torch_trace and settings.reuse_engine:
+        raise UsageError(
+            "--torch-trace ends each point's worker to start a traced one, so --reuse-engine would keep none. "
+            "Leave one out."
+        )
     if settings.worker_prefix and not settings.ray:  # a node has its own PATH
         _check_prefix(settings.worker_prefix)
     check_server(settings)
     check_traffic(settings)
+
+
+def check_overridden(settings: Settings, variants: Sequence[Settings]) -> None:
+    """A setting that every variant replaces would be measured nowhere."""
+    if settings.model and all(each.model != settings.model for each in variants):
+        raise UsageError(
+            f"MODEL '{settings.model}' would not be measured, since --vary or the variants name only others. "
+            "Give one of those as MODEL, or add it to them."
+        )
+    for name in sorted(settings.given - {"engine_option"}):  # options merge
+        if all(getattr(each, name) != getattr(settings, name) for each in variants):
+            raise UsageError(
+                f"{flag(name)} has no effect, since every variant sets its own. Leave it out, or change them."
+            )
 
 
 def _check_prefix(prefix: str) -> None:

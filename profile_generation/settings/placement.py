@@ -1,8 +1,9 @@
-"""What `--parallel` and `--ray` cannot be combined with."""
+"""What the flags that choose GPUs and machines cannot be combined with."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from profile_generation.errors import UsageError
 from profile_generation.settings.settings import Settings
@@ -10,6 +11,10 @@ from profile_generation.settings.settings import Settings
 
 def check_placement(settings: Settings) -> None:
     """For one variant's settings, before its backend is resolved."""
+    if settings.url and settings.wait_for_idle:
+        raise UsageError(
+            "--wait-for-idle waits before a load, and the server at --url already holds its GPUs. Leave it out."
+        )
     if not settings.ray and settings.parallel == 1:
         return
     flag = "--ray" if settings.ray else "--parallel"
@@ -19,11 +24,26 @@ def check_placement(settings: Settings) -> None:
             f"Leave {flag} out, or give each point its own server with --server-cmd. "
             "For more load on one server, use --client-processes."
         )
-    device = (settings.engine_flags() | settings.engine_option).get("device")
-    if device not in (None, "cuda", "cpu"):
+    if (device := _device(settings)) not in (None, "cuda", "cpu"):
         raise UsageError(f"{flag} can set aside only NVIDIA GPUs, not --device {device}. Leave {flag} out.")
     if settings.ray:
         _check_ray(settings, settings.ray)
+
+
+def check_cards(variants: Sequence[Settings]) -> None:
+    settings = variants[0]
+    if (settings.gpus or settings.wait_for_idle) and not any(map(may_use_cards, variants)):
+        flag = "--gpus" if settings.gpus else "--wait-for-idle"
+        raise UsageError(f"{flag} has no use here, since no point runs on an NVIDIA GPU. Leave it out.")
+
+
+def may_use_cards(settings: Settings) -> bool:
+    """A plug-in's option may spell NVIDIA's in any way."""
+    return _device(settings) not in ("cpu", "ascend", "maca", "camb")
+
+
+def _device(settings: Settings) -> object:
+    return settings.engine_option.get("device", settings.device)
 
 
 def _check_ray(settings: Settings, address: str) -> None:

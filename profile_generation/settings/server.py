@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from profile_generation.errors import UsageError, did_you_mean
+from profile_generation.settings.grid import SamplingOptions
 from profile_generation.settings.option import flag, option, options_of
 from profile_generation.settings.secrets import KEY_VARIABLE, redact, secrets_of
 from profile_generation.settings.values import choice, integer, key_name, many, pairs, path, scalar, text
@@ -138,6 +139,8 @@ def check_server(settings: Settings) -> None:
         )
     for name in sorted(settings.extra_body.keys() & _OWN_FIELDS.keys()):
         raise UsageError(f"--extra-body cannot set '{name}', which comes from {_OWN_FIELDS[name]}.")
+    for name in sorted(settings.extra_body.keys() & settings.given & options_of(SamplingOptions).keys()):
+        raise UsageError(f"--extra-body {name} would replace {flag(name)}. Leave one out.")
     if settings.extra_body.get("n") not in (None, 1):
         raise UsageError("--extra-body: 'n' must be 1, since a request is timed as one stream. Raise -c.")
     if settings.url:
@@ -197,7 +200,8 @@ def placeholders(settings: Settings) -> set[str]:
 
 def server_arguments(settings: Settings, varied: Mapping[str, Any], port: int) -> list[str]:
     """Values are filled in after the command is split, so that each stays within its argument."""
-    given = {**settings.engine_flags(), **settings.engine_option, **varied}
+    python = {"python": settings.python} if settings.python else {}
+    given = {**python, **settings.engine_flags(), **settings.engine_option, **varied}
     values = {key_name(k).rstrip("_"): v for k, v in given.items()} | {"model": settings.model, "port": port}
 
     def fill(match: re.Match[str]) -> str:

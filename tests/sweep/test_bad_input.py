@@ -37,6 +37,16 @@ from tests.support.command import environment
         ("--vary tp=1,2 --tp 2", "both set and varied"),
         ("--vary tp=1,x", "whole number"),
         ("--worker-prefix no-such-profiler", "not a program"),
+        ("--torch-trace --reuse-engine", "would keep none"),
+        ("--vary model=a,b", "MODEL 'model' would not be measured"),
+        ("--vary temperature=0.5,1", "samples nothing"),
+        ("--backend transformers --vary top-p=0.5,0.9", "is greedy"),
+        ("--backend transformers --device cpu --gpus 0", "--gpus has no use"),
+        ("--backend transformers --device cpu --wait-for-idle", "--wait-for-idle has no use"),
+        ("--backend transformers --cache-max-entry-count 0.5 --engine-option num_blocks=9", "set one thing"),
+        ("--backend json:JSONDecoder --tp 2 --engine-option tp=4", "set one thing"),
+        ("--backend openai --url http://127.0.0.1:1 --wait-for-idle", "already holds its GPUs"),
+        ("--backend openai --url http://127.0.0.1:1 -temp 1 --extra-body temperature=0", "would replace"),
     ],
 )
 def test_bad_input_exits_2_before_anything_is_made(tmp_path, monkeypatch, capsys, words, told):

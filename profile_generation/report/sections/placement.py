@@ -79,7 +79,14 @@ def tables(run: Run) -> list[Table]:
                 "Nodes",
                 ["node", "GPUs", "driver", "CPUs", "memory", "engine"],
                 [
-                    [node, gpus_text(each), each.driver or ABSENT, cpu_text(each), size(each.memory_bytes), _engines(run, node)]
+                    [
+                        node,
+                        gpus_text(each),
+                        each.driver or ABSENT,
+                        cpu_text(each),
+                        size(each.memory_bytes),
+                        _engines(run, node),
+                    ]
                     for node, each in machines.items()
                 ],
                 [f"Warning: {warning.message}"] if warning else [],
