@@ -37,6 +37,10 @@ class Outcome:
     bad_input: bool = False
 
 
+def wants_trace(job: Job, outcome: Outcome) -> bool:
+    return job.spec.settings.torch_trace and job.repeat == 0 and outcome.repeat.status in ("ok", "partial")
+
+
 class Watcher(Protocol):
     """Told how a job is getting on."""
 

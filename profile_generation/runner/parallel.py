@@ -13,11 +13,11 @@ from typing import Any
 from profile_generation.report.console import note
 from profile_generation.runner import interrupts
 from profile_generation.runner.gpus import POLL_S, idle_gpus
-from profile_generation.runner.job import Job
+from profile_generation.runner.job import Job, wants_trace
 from profile_generation.runner.parallel_gpus import cards_for, count_gpus
 from profile_generation.runner.parallel_results import Results
 from profile_generation.runner.station import Station
-from profile_generation.runner.sweep import Sweep, wants_trace
+from profile_generation.runner.sweep import Sweep
 from profile_generation.store.schema.placement import Placement
 
 #: Runs on the main thread, which alone touches the sweep. It yields each slow call, to be made on a

@@ -22,7 +22,7 @@ from profile_generation.report.terminal import print_point, print_run
 from profile_generation.report.throughput_csv import append_throughput
 from profile_generation.runner import interrupts, outputs
 from profile_generation.runner.gpus import chosen_gpus, hardware
-from profile_generation.runner.job import Job, Outcome
+from profile_generation.runner.job import Job, Outcome, wants_trace
 from profile_generation.runner.load_failures import LoadFailures
 from profile_generation.runner.resume import (
     changes_since_resume,
@@ -193,10 +193,6 @@ class Sweep:
 
 def _replaces_good(job: Job) -> bool:
     return job.folder.suffix == _CANDIDATE
-
-
-def wants_trace(job: Job, outcome: Outcome) -> bool:
-    return job.spec.settings.torch_trace and job.repeat == 0 and outcome.repeat.status in ("ok", "partial")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """A head with one stand-in GPU, and a node with two of another kind."""
 
 import contextlib
+import os
 import signal
 
 import psutil
@@ -13,6 +14,8 @@ from tests.support.placed_engines import placed, statuses
 from tests.support.processes import wait_until
 from tests.support.ray_cluster import RayCluster, finished, why_no_namespace
 
+THREADS = {"head": "1"}
+
 
 class TwoNodes(RayCluster):
     def add(self, name, gpus, card):
@@ -20,7 +23,8 @@ class TwoNodes(RayCluster):
         driver = Driver.create(self.folder / name, gpus)
         for index in range(gpus):
             driver.set(index, name=card)
-        return self.add_node(gpus, driver.env | {"TEST_NODE": name, "TMPDIR": str(self.folder / name)})
+        own = {"TEST_NODE": name, "TMPDIR": str(self.folder / name), "OMP_NUM_THREADS": THREADS.get(name)}
+        return self.add_node(gpus, driver.env | own)
 
     def replace_second(self):
         self.second = self.add("second", 2, "Other Card")
@@ -57,6 +61,8 @@ def test_points_run_on_every_gpu_and_their_files_come_back(cluster, tmp_path):
     assert [row["batch"] for row in done.rows] == ["1", "2", "3", "4"]
     first = {(place["node"], place["gpus"]) for place in notes(tmp_path, "places")[:3]}
     assert first == {("head", uuid(0)), ("second", uuid(0)), ("second", uuid(1))}
+    for place in notes(tmp_path, "places"):  # the node's own, and not what Ray gives its tasks
+        assert (place["niceness"], place["threads"]) == (os.nice(0), THREADS.get(place["node"]))
     for point, row in zip(done.points, done.rows):
         [repeat] = point["repeats"]
         node = repeat["placement"]["node"]
@@ -79,10 +85,11 @@ def test_points_run_on_every_gpu_and_their_files_come_back(cluster, tmp_path):
 
 def test_an_engines_crash_is_a_result_and_no_retry(cluster, tmp_path):
     words = placed(fault="segfault", prompt=5)
-    done = cluster.measure(tmp_path, *words, *grid((1,), (4, 5, 6)), address="auto")
+    done = cluster.measure(tmp_path, *words, *grid((1,), (4, 5, 6)), "--tp", 2, address="auto")
 
     assert done.status == 1, done.output
     assert statuses(tmp_path) == ["ok", "crashed", "ok"]
+    assert [row["host_shared"] for row in done.rows] == ["false"] * 3  # one after another
     assert "SIGSEGV" in done.points[1]["error"]
     assert len(notes(tmp_path, "places")) == 3
     assert "engine noise" in (done.folder / "points" / done.points[1]["id"] / "0" / "engine.log").read_text()
@@ -152,6 +159,13 @@ def test_a_trace_comes_back_from_an_engine_on_the_cpu(cluster, tmp_path):
     [trace] = (done.folder / "points").glob("*/0/torch_trace*")
     [warning] = [each for each in done.points[0]["warnings"] if each["code"] == "trace_empty"]
     assert warning["message"].startswith(f"{trace} holds no operators")  # this engine runs none
+
+
+def test_a_task_lost_while_tracing_keeps_its_measurement(cluster, tmp_path):
+    done = cluster.measure(tmp_path, *placed("LosesItsTask"), *grid(), "--torch-trace")
+
+    assert (done.status, len(notes(tmp_path, "places"))) == (0, 2), done.output
+    assert "trace_failed" in codes(done.points[0]) and done.points[0]["metrics"]["requests_ok"]
 
 
 def test_a_lost_nodes_points_run_again_elsewhere(cluster, tmp_path):

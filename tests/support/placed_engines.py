@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -15,11 +16,21 @@ class Located(Faulty):
     def __init__(self, model, options):
         self.options = options
         place = {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "node": os.environ.get("TEST_NODE")}
+        place |= {"niceness": os.nice(0), "threads": os.environ.get("OMP_NUM_THREADS")}
         others = [each for each in notes(".", "places") if Path(f"/proc/{each['pid']}").exists()]
         self.note("places", {**place, "pid": os.getpid(), "beside": [each["gpus"] for each in others]})
         while len(notes(".", "places")) < options.get("meet", 0):
             time.sleep(0.01)
         super().__init__(model, options)
+
+
+class LosesItsTask(Located):
+    """The second worker, which is the traced one, ends the Ray task that started it."""
+
+    def __init__(self, model, options):
+        super().__init__(model, options)
+        if len(notes(".", "places")) == 2:
+            os.kill(os.getppid(), signal.SIGKILL)
 
 
 class OnGpu(GpuEngine):

@@ -65,7 +65,7 @@ class RayCluster:
         )
 
     def add_node(self, gpus, env=None):
-        """Returns Ray's id of the node. `env` is for its processes, such as stand-in GPUs."""
+        """Returns Ray's id of the node. `env` is for its processes, such as stand-in GPUs; None unsets."""
         answer = self._ask(add=gpus, env=env or {})
         self.address = answer["address"]
         self._env |= answer["env"]
@@ -130,6 +130,11 @@ def assert_only_loopback():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray must not see a network"
 
 
+def _set_variables(values):
+    for name, value in values.items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
 def _serve():
     assert_only_loopback()
     answers = os.fdopen(os.dup(1), "w")
@@ -142,10 +147,9 @@ def _serve():
         answer = {}
         if "add" in request:
             before = {name: os.environ.get(name) for name in request["env"]}
-            os.environ.update(request["env"])
+            _set_variables(request["env"])
             node = cluster.add_node(num_cpus=2, num_gpus=request["add"], **({} if nodes else head))
-            for name, value in before.items():
-                os.environ.pop(name) if value is None else os.environ.update({name: value})
+            _set_variables(before)
             nodes[node.node_id] = node
             mode = {name: os.environ[name] for name in ["RAY_AUTH_MODE"] if name in os.environ}
             answer = {"id": node.node_id, "address": cluster.address, "env": mode}

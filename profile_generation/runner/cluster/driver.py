@@ -34,8 +34,12 @@ NODE_CHECK_S = 2.0
 CANCEL_S = 20.0
 #: A task can be sent to a node that has died unnoticed. That is not the point's one further run.
 MOST_SUBMISSIONS = 5
-#: A dying task would kill its children, among them the monitor, whose job it then is to end the whole engine.
-_RUNTIME_ENV = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "0"}}
+_TASK_VARIABLES = {
+    # A dying task would kill its children, among them the monitor, whose job it then is to end the whole engine.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+    # The engine would inherit a niceness of 15, and its tokens would wait for every other process.
+    "RAY_worker_niceness": "0",
+}
 _LOSSES = (
     exceptions.NodeDiedError,
     exceptions.WorkerCrashedError,
@@ -51,6 +55,8 @@ class _Task:
     #: The host on which it was running when that was lost.
     lost_on: str | None = None
     started: Started | None = None
+    #: Its measurement, which is saved while it goes on to take a trace.
+    measured: Outcome | None = None
     watcher: Watcher | None = None
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
@@ -71,7 +77,8 @@ class _Driver:
         self._cancelled: list[Any] = []
         self._materials: dict[int, Any] = {}
         # Ray's own retries would replay a stream half-way. Its process holds no GPU, and can serve again.
-        self._remote = ray.remote(max_retries=0, max_calls=0, runtime_env=_RUNTIME_ENV)(measure_point)
+        as_task = ray.remote(max_retries=0, max_calls=0, runtime_env={"env_vars": _TASK_VARIABLES})
+        self._remote = as_task(measure_point)
         self._said_waiting = False
 
     def run(self) -> None:
@@ -82,8 +89,7 @@ class _Driver:
                 self._submit()
                 if ray.wait(list(self._tasks), timeout=POLL_S)[0]:
                     heard_s = time.monotonic()
-                    for stream in ray.wait(list(self._tasks), num_returns=len(self._tasks), timeout=0)[0]:
-                        self._read(stream)
+                    self._read_all()
                 if time.monotonic() - checked_s > NODE_CHECK_S:
                     self._check_waiting(time.monotonic() - heard_s)
                     checked_s = time.monotonic()
@@ -103,6 +109,16 @@ class _Driver:
             task.submissions += 1
             with interrupts.shielded():
                 self._tasks[remote.remote(bare, self._materials[id(spec.material)], Origin.here())] = task
+
+    def _read_all(self) -> None:
+        """Ends before starts, or a point would seem to share its host with the one whose place it took."""
+        starting = _ready([stream for stream, task in self._tasks.items() if not task.started])
+        running = [stream for stream, task in self._tasks.items() if task.started]
+        while running := _ready([stream for stream in running if stream in self._tasks]):
+            for stream in running:
+                self._read(stream)
+        for stream in starting:
+            self._read(stream)
 
     def _read(self, stream: Any) -> None:
         task = self._tasks[stream]
@@ -129,6 +145,7 @@ class _Driver:
                     self._cancel(stream)
                     self._fail(task, "failed", f"{error.strerror} ({task.job.folder}). Mend that")
             case Measured(outcome, is_final=False):
+                task.measured = outcome
                 self._results.record(task.job, outcome)
             case Measured(outcome):
                 if task.lost_on:
@@ -168,6 +185,8 @@ class _Driver:
                 f"the Ray task failed: {cause.rstrip('.')}. "
                 f"Check that every node has profile_generation {__version__} in Ray's own Python",
             )
+        elif task.measured:
+            self._fail(task, "crashed", f"its node was lost ({first_line(error)}). Mend the cluster")
         elif (host and task.lost_on) or task.submissions == MOST_SUBMISSIONS:
             self._fail(task, "crashed", f"its node was lost again ({first_line(error)}). Mend the cluster")
         else:
@@ -200,8 +219,13 @@ class _Driver:
             placement=task.started.placement if task.started else None,
         )
         with interrupts.shielded():
-            shutil.rmtree(job.folder, ignore_errors=True)
-            self._results.finish(job, Outcome(repeat))
+            if task.measured:
+                task.measured.repeat.warnings.append(
+                    Notice("trace_failed", f"no torch trace: {repeat.error}")
+                )
+            else:
+                shutil.rmtree(job.folder, ignore_errors=True)
+            self._results.finish(job, task.measured or Outcome(repeat))
 
     def _cancel(self, stream: Any) -> None:
         self._tasks.pop(stream).cleanup.close()
@@ -218,3 +242,8 @@ class _Driver:
             with contextlib.suppress(exceptions.RayError):
                 ends = [stream.completed() for stream in self._cancelled]
                 ray.wait(ends, num_returns=len(ends), timeout=CANCEL_S)
+
+
+def _ready(streams: list[Any]) -> list[Any]:
+    """Those with a message, even one that has yet to be fetched from its node."""
+    return ray.wait(streams, num_returns=len(streams), timeout=0, fetch_local=False)[0] if streams else []

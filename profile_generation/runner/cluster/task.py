@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
 import ray
 
 from profile_generation import __version__
@@ -23,9 +24,8 @@ from profile_generation.plan.material import Material
 from profile_generation.runner import interrupts
 from profile_generation.runner.cluster.messages import Advanced, Measured, Phase, Printed, Started, pieces
 from profile_generation.runner.gpus import hardware
-from profile_generation.runner.job import Job, Outcome
+from profile_generation.runner.job import Job, Outcome, wants_trace
 from profile_generation.runner.station import Station
-from profile_generation.runner.sweep import wants_trace
 from profile_generation.store.schema.placement import Placement
 from profile_generation.store.schema.run import Notice
 from profile_generation.worker.engines.lmdeploy.environment import use_private_ray
@@ -134,6 +134,9 @@ def _surroundings(origin: Origin, ray_ids: list[str]) -> Iterator[None]:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         # Ray can be told not to set it, and leaves it alone for a task without GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ray_ids)
+        if ray_ids and "OMP_NUM_THREADS" not in psutil.Process().environ():
+            # Not the node's own, but Ray's, which gives one thread to a task that reserves only GPUs.
+            os.environ.pop("OMP_NUM_THREADS", None)
         use_private_ray(os.environ)
         yield
     finally:
