@@ -52,8 +52,10 @@ class RayCluster:
             "RAY_USAGE_STATS_ENABLED": "0",
         }
         self.address = None
-        # The nodes get no PYTHONPATH: a plug-in engine is found through the driver's.
-        inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "RAY_ADDRESS")}
+        # The nodes get this checkout's package alone: a plug-in engine is found through the driver's PYTHONPATH.
+        (site := self.folder / "site").mkdir()
+        (site / "profile_generation").symlink_to(ROOT / "profile_generation")
+        inherited = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"} | {"PYTHONPATH": str(site)}
         self._host = subprocess.Popen(
             [*_UNSHARE, sys.executable, "-m", __name__],
             cwd=ROOT,
