@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from profile_generation import __version__
 from profile_generation.cli.parser import Parser
 from profile_generation.errors import UsageError
 from profile_generation.settings.option import Option, flag, options_of
-from profile_generation.settings.settings import GROUPS, OPTIONS, make_settings
+from profile_generation.settings.settings import GROUPS, OPTIONS, known_name, make_settings
 
 if TYPE_CHECKING:
     from profile_generation.store.schema.run import Run
@@ -98,8 +99,17 @@ def _add_flag(section: argparse._ArgumentGroup, name: str, option: Option, defau
     )
 
 
+def _refuse_other_commands_flags(command: str, words: Sequence[str]) -> None:
+    """argparse would only call them unknown, and would read the `-c` of `capacity -c 64` as `-ct`."""
+    names = {each: name for name, option in OPTIONS.items() for each in (flag(name), *option.aliases)}
+    for word in itertools.takewhile("--".__ne__, words):
+        if name := names.get(word.partition("=")[0]):
+            known_name(name, command)
+
+
 def given_on(command: str, words: Sequence[str]) -> tuple[dict[str, Any], str | None]:
     """The raw settings on a command line, and its config file."""
+    _refuse_other_commands_flags(command, words)
     given = {
         name: value for name, value in vars(build_parser(command).parse(words)).items() if value is not None
     }

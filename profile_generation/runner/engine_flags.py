@@ -155,7 +155,8 @@ def _upstream_accepted(
 
 def _unused_tokenizer(settings: Settings) -> list[tuple[str, str]]:
     reads_text = settings.dataset or settings.prompt_source
-    if not settings.tokenizer or reads_text or (settings.random_lengths and not settings.skip_tokenize):
+    makes_text = settings.random_lengths and not settings.skip_tokenize and settings.backend != "simulated"
+    if not settings.tokenizer or reads_text or makes_text:
         return []
     message = (
         "--tokenizer has no effect: this engine is given made-up token ids. For text, add --prompt-source."

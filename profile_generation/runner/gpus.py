@@ -52,13 +52,19 @@ def idle_gpus(uuids: Sequence[str] | None) -> list[str]:
     return [gpu.uuid for gpu in _among(survey(tuple(uuids or ())), uuids) if not _occupant(gpu)]
 
 
+def awaited_gpus(uuids: Sequence[str] | None) -> list[GpuState]:
+    """Those that `--wait-for-idle` looks at. UsageError if it has none."""
+    gpus = _among(_survey_for("--wait-for-idle", uuids or ()), uuids)
+    if not gpus:
+        raise UsageError("--wait-for-idle: CUDA_VISIBLE_DEVICES shows no GPU. Choose some with --gpus.")
+    return gpus
+
+
 def wait_for_idle(uuids: Sequence[str] | None, say: Callable[[str], object]) -> None:
     """Wait, without a deadline, until no job shows on any of `uuids`, or of the visible GPUs."""
     said_at = None
     while True:
-        gpus = _among(_survey_for("--wait-for-idle", uuids or ()), uuids)
-        if not gpus:
-            raise UsageError("--wait-for-idle: CUDA_VISIBLE_DEVICES shows no GPU. Choose some with --gpus.")
+        gpus = awaited_gpus(uuids)
         busy = [f"GPU {gpu.index} ({occupant})" for gpu in gpus if (occupant := _occupant(gpu))]
         if not busy:
             return

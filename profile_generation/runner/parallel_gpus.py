@@ -27,8 +27,6 @@ def card_pool(settings: Settings, specs: Sequence[PointSpec]) -> list[str]:
     offered = list(chosen or (gpu.uuid for gpu in found.visible))
     needs = {cards_for(spec.settings, bool(offered)) for spec in specs}
     if not max(needs):
-        if settings.wait_for_idle:
-            raise UsageError("--wait-for-idle has no use here, since no GPU is visible. Leave it out.")
         return []
     pool = offered if chosen or settings.wait_for_idle else idle_gpus(None)
     if chosen:

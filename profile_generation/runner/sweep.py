@@ -21,7 +21,7 @@ from profile_generation.report.progress import Display
 from profile_generation.report.terminal import print_point, print_run
 from profile_generation.report.throughput_csv import append_throughput
 from profile_generation.runner import interrupts, outputs
-from profile_generation.runner.gpus import chosen_gpus, hardware
+from profile_generation.runner.gpus import awaited_gpus, chosen_gpus, hardware
 from profile_generation.runner.job import Job, Outcome, wants_trace
 from profile_generation.runner.load_failures import LoadFailures
 from profile_generation.runner.resume import (
@@ -202,6 +202,8 @@ def open_sweep(
     """However it is left, no process stays behind, and the run is saved and reported."""
     outputs.check_csv(settings)
     gpus = None if settings.ray else chosen_gpus(settings)
+    if settings.wait_for_idle and not settings.ray:
+        awaited_gpus(gpus)  # or every point would fail on it
     folder = Path(settings.out) if settings.out else new_folder(settings.model)
     with locked(folder):
         sweep = Sweep(settings, _open_run(settings, folder), [*specs, *largest], gpus)

@@ -37,6 +37,8 @@ from tests.support.command import environment
         ("--vary tp=1,2 --tp 2", "both set and varied"),
         ("--vary tp=1,x", "whole number"),
         ("--worker-prefix no-such-profiler", "not a program"),
+        ("--cancel-rate 0.5", "a setting of throughput and capacity, not of sweep"),
+        ("--wait-for-idle", "--wait-for-idle"),
         ("--torch-trace --reuse-engine", "would keep none"),
         ("--vary model=a,b", "MODEL 'model' would not be measured"),
         ("--vary temperature=0.5,1", "samples nothing"),
@@ -51,10 +53,17 @@ from tests.support.command import environment
 )
 def test_bad_input_exits_2_before_anything_is_made(tmp_path, monkeypatch, capsys, words, told):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (tmp_path / "file").touch()
     assert main(["model", "--backend", "simulated", *words.split()]) == 2
     assert told in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("words", ["-c 64", "--parallel=2", "--ray auto"])
+def test_capacity_refuses_the_flags_of_a_grid(capsys, words):
+    assert main(["capacity", "m", *words.split()]) == 2
+    assert "is a setting of sweep and throughput, not of capacity" in capsys.readouterr().err
 
 
 def test_an_unquoted_header_is_not_echoed(capsys):
