@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from profile_generation.analysis.nodes import engine_text
 from profile_generation.errors import UsageError
 from profile_generation.settings.config import CONFIG_FILE, saved_form
 from profile_generation.settings.config_file import read_config
@@ -16,6 +17,9 @@ from profile_generation.settings.option import flag
 from profile_generation.settings.settings import OPTIONS, Settings, known_name, make_settings, parse_value
 from profile_generation.store.folder import RESULTS_FILE, RUN_FILE, load_run
 from profile_generation.store.schema.run import Notice, Point, Repeat, Run
+
+#: A resumed run may move to a cluster, or off one: a place that is given replaces the saved one.
+_REPLACES = {"ray": ("parallel", "gpus"), "parallel": ("ray",), "gpus": ("ray",)}
 
 
 def saved_run(settings: Settings) -> Run | None:
@@ -84,7 +88,7 @@ def changes_since_resume(run: Run, point: Point, repeat: Repeat) -> list[Notice]
             was, now = _card_names(earlier), _card_names(repeat)
             if was and now and was != now:
                 found.setdefault("gpu_changed", f"measured on {now}, but {other.id} on {was}")
-            was, now = _release(earlier), _release(repeat)
+            was, now = engine_text(earlier), engine_text(repeat)
             if other.varied == point.varied and was != now:
                 found.setdefault("engine_changed", f"measured on {now}, but {other.id} on {was}")
     return [Notice(code, f"{what}. Start a new run to compare rows.") for code, what in found.items()]
@@ -92,10 +96,6 @@ def changes_since_resume(run: Run, point: Point, repeat: Repeat) -> list[Notice]
 
 def _card_names(repeat: Repeat) -> str:
     return " and ".join(sorted({gpu.name for gpu in repeat.memory.gpus if gpu.name}))
-
-
-def _release(repeat: Repeat) -> str:
-    return f"{repeat.engine.name} {repeat.engine.version}" if repeat.engine else ""
 
 
 def _refuse(differences: list[str]) -> None:
@@ -118,10 +118,11 @@ def gather_settings(command: str, given: Mapping[str, Any], config: str | None) 
     settings = make_settings(command, raw)
     if settings.resume and settings.out and not settings.model:
         saved = load_run(settings.out)
+        dropped = {"redo", *(name for new in raw for name in _REPLACES.get(new, ()))}
         kept = {
             name: saved.settings[name]
             for name in saved.given
-            if name != "redo" and saved.settings.get(name) != []
+            if name not in dropped and saved.settings.get(name) != []
         }
         return make_settings(saved.command, kept | raw)
     return settings

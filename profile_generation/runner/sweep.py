@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from profile_generation import __version__
+from profile_generation.analysis.nodes import nodes_differ
 from profile_generation.analysis.point import summarize
 from profile_generation.errors import UsageError
 from profile_generation.plan.spec import PointSpec
@@ -20,8 +21,8 @@ from profile_generation.report.progress import Display
 from profile_generation.report.terminal import print_point, print_run
 from profile_generation.report.throughput_csv import append_throughput
 from profile_generation.runner import interrupts, outputs
-from profile_generation.runner.gpus import chosen_gpus, hardware
-from profile_generation.runner.job import Job, Outcome
+from profile_generation.runner.gpus import awaited_gpus, chosen_gpus, hardware
+from profile_generation.runner.job import Job, Outcome, wants_trace
 from profile_generation.runner.load_failures import LoadFailures
 from profile_generation.runner.resume import (
     changes_since_resume,
@@ -152,8 +153,11 @@ class Sweep:
                 shutil.rmtree(place, ignore_errors=True)
                 job = dataclasses.replace(job, folder=job.folder.rename(place))
             self.record(job, outcome)
-            if changes := changes_since_resume(self.run, point, repeat):
-                repeat.warnings += changes
+            unlike = changes_since_resume(self.run, point, repeat)
+            if warning := nodes_differ(self.run):
+                unlike.append(warning)
+            if unlike:
+                repeat.warnings += unlike
                 self.record(job, outcome)
             appended = self.settings.command == "throughput" and point.status == repeat.status == "ok"
             if appended and self.settings.csv:
@@ -191,10 +195,6 @@ def _replaces_good(job: Job) -> bool:
     return job.folder.suffix == _CANDIDATE
 
 
-def wants_trace(job: Job, outcome: Outcome) -> bool:
-    return job.spec.settings.torch_trace and job.repeat == 0 and outcome.repeat.status in ("ok", "partial")
-
-
 @contextlib.contextmanager
 def open_sweep(
     settings: Settings, specs: Sequence[PointSpec], largest: Sequence[PointSpec] = ()
@@ -202,6 +202,8 @@ def open_sweep(
     """However it is left, no process stays behind, and the run is saved and reported."""
     outputs.check_csv(settings)
     gpus = None if settings.ray else chosen_gpus(settings)
+    if settings.wait_for_idle and not settings.ray:
+        awaited_gpus(gpus)  # or every point would fail on it
     folder = Path(settings.out) if settings.out else new_folder(settings.model)
     with locked(folder):
         sweep = Sweep(settings, _open_run(settings, folder), [*specs, *largest], gpus)
