@@ -134,6 +134,7 @@ def test_a_capped_rate_counts_the_wait_and_misses_its_objective(tmp_path):
     assert (recording.request_start_ns - recording.start_ns).tolist() == [n * 10**7 for n in range(12)]
     assert point["metrics"]["ttft_ms"]["max"] >= 490 and point["traffic"]["achieved_rate"] < 25
     assert (done.status, done.rows[0]["slo"], done.rows[0]["offered_rate"]) == (3, "fail", "100.000")
+    assert all(f"{title} (simulated)" in done.stdout for title in ("Arrivals", "Steady state", "Objectives"))
 
 
 def test_a_trace_is_sent_on_time_while_earlier_requests_run(tmp_path):

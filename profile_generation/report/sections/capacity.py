@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from profile_generation.report.sections.memory import titled
 from profile_generation.report.table import Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity
@@ -43,8 +44,7 @@ def capacity_tables(run: Run) -> list[Table]:
     rows.append(["probes", str(len(run.points))])
     doubts = ("slo_few_samples", "slo_unmeasured", "prompts_reused")
     notes = [notice.message for notice in (best or missed or Point(id="")).warnings if notice.code in doubts]
-    simulated = any(point.simulated for point in run.points)
-    return [Table("Capacity" + " (simulated)" * simulated, ["", "result"], rows, notes)]
+    return [Table(titled("Capacity", run.points), ["", "result"], rows, notes)]
 
 
 def _answer(capacity: Capacity, missed: Point | None) -> str:

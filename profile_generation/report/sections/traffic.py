@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from profile_generation.report.sections.capacity import capacity_tables
+from profile_generation.report.sections.memory import titled
 from profile_generation.report.table import ABSENT, Column, Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 
@@ -43,7 +45,8 @@ COLUMNS = [
 
 def tables(run: Run) -> list[Table]:
     found = [_requests(run), _arrivals(run), _steady(run), _hits(run), _turns(run), _objectives(run)]
-    return [table for table in found if table.rows] + capacity_tables(run)
+    shown = [replace(table, title=titled(table.title, run.points)) for table in found if table.rows]
+    return shown + capacity_tables(run)
 
 
 def _figures(point: Point, *paths: str) -> list[str]:
