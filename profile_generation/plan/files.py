@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from profile_generation.errors import UsageError
+from profile_generation.model.files import is_hub_name, model_file
 from profile_generation.model.tokenizer import Tokenizer, load_tokenizer
 from profile_generation.plan.data.rows import open_rows
 from profile_generation.plan.data.sampling import running_text, sample
@@ -11,12 +12,32 @@ from profile_generation.plan.material import Material
 from profile_generation.plan.prompts import make_corpus
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.traffic import refuse
+from profile_generation.worker.engines.lmdeploy import releases
 
 #: Prompts may overlap, so this much text gives as many different ones.
 _CORPUS_TOKENS = 500_000
 
 
+def loads_model(settings: Settings) -> bool:
+    """To any other backend MODEL may be a mere label, which is none of the hub's business."""
+    return settings.backend in (*releases.BACKENDS, "transformers")
+
+
+def model_is_known(settings: Settings) -> bool:
+    """Whether MODEL names files, as far as can be told without asking the hub."""
+    model = settings.model
+    if loads_model(settings) or not is_hub_name(model):
+        return True
+    return any(model_file(model, name, download=False) for name in ("tokenizer.json", "config.json"))
+
+
 def tokenizer_of(settings: Settings) -> Tokenizer:
+    """A file's text needs one, so a MODEL of the form owner/name is then worth a question to the hub."""
+    if not (settings.tokenizer or "/" in settings.model or model_is_known(settings)):
+        raise UsageError(
+            f"the text needs a tokenizer, and MODEL '{settings.model}' names none here. "
+            "Name a folder or hub repository that has a tokenizer.json with --tokenizer."
+        )
     return load_tokenizer(settings.tokenizer or settings.model, settings.trust_remote_code)
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 
 import psutil
 
 from profile_generation.errors import UsageError
 from profile_generation.model.files import read_config
 from profile_generation.model.shape import is_mixture_of_experts
-from profile_generation.plan.files import read_material
+from profile_generation.plan.files import loads_model, read_material
 from profile_generation.plan.material import Material, Warnings
 from profile_generation.plan.spec import PointSpec, Share, Variant
 from profile_generation.plan.workload import warmup_size
@@ -107,9 +106,9 @@ def conversations_wanted(s: Settings, load: Load) -> int:
 def with_advice(variant: Variant, material: Material) -> Variant:
     s, warnings = variant.settings, list(material.warnings)
     if not (material.rows or material.corpus or s.backend == "simulated"):
-        # A server's name for its model says nothing about any files.
-        name = s.tokenizer if s.uses_server and not os.path.isdir(s.model) else s.model
-        config = read_config(name) if name else None
+        config = read_config(s.model, download=loads_model(s))
+        if config is None and s.tokenizer:
+            config = read_config(s.tokenizer)
         affected = ["expert routing"] if config and is_mixture_of_experts(config) else []
         affected += ["draft acceptance"] if s.speculative_algorithm else []
         if affected:

@@ -10,7 +10,7 @@ import numpy as np
 from profile_generation.errors import UsageError
 from profile_generation.model.tokenizer import Tokenizer
 from profile_generation.plan.arrivals import arrival_times_s
-from profile_generation.plan.files import tokenizer_of
+from profile_generation.plan.files import model_is_known, tokenizer_of
 from profile_generation.plan.material import Ids
 from profile_generation.plan.prompts import Prompts, usable_ids, word_ids
 from profile_generation.plan.shapes import Shape, rows_of, shapes_of
@@ -93,12 +93,15 @@ def _vocabulary(spec: PointSpec, ready: Ready) -> tuple[Ids, Tokenizer | None]:
     s, ids = spec.settings, usable_ids(ready)
     if not s.random_lengths or s.skip_tokenize or s.uses_server or not ready.tokenizes:
         return ids, None
+    # Random data needs no file; `traffic.tokenized_in_request` records that there was none.
+    if not (s.tokenizer or model_is_known(s)):
+        return ids, None
     try:
         tokenizer = tokenizer_of(s)
     except UsageError:
         if s.tokenizer:
             raise
-        return ids, None  # random data needs no file; `traffic.tokenized_in_request` records it
+        return ids, None
     words = np.intersect1d(word_ids(s.tokenizer or s.model, s.trust_remote_code), ids)
     if len(words) >= _FEWEST_WORDS:
         return words, tokenizer

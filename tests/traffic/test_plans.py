@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profile_generation.errors import UsageError
+from profile_generation.model import files
 from profile_generation.model.tokenizer import load_tokenizer
 from profile_generation.plan.prompts import Prompts
 from profile_generation.plan.workload import phases
@@ -180,3 +181,16 @@ def test_a_data_set_is_warmed_up_with_other_prompts_and_can_take_a_prefix(tmp_pa
 def test_a_tokenizer_of_another_model_is_named(tmp_path):
     with pytest.raises(UsageError, match="--tokenizer"):
         phases_for("throughput", replace(READY, vocab_size=100), dataset=sharegpt(tmp_path))
+
+
+@pytest.mark.parametrize("backend", ["simulated", "my_engine:Engine", "openai"])
+def test_a_label_is_not_looked_up_on_the_hub(tmp_path, monkeypatch, backend):
+    asked = []
+    monkeypatch.setattr(files, "hub_answers", lambda model, name: asked.append(model))
+    for model in ("model", "team/label"):
+        phases_for("throughput", replace(READY, tokenizes=True), **RANDOM, model=model, backend=backend)
+    with pytest.raises(UsageError, match="--tokenizer"):
+        specs_for("throughput", dataset=sharegpt(tmp_path), model="model", tokenizer=None, backend=backend)
+    assert asked == []
+    specs_for(**ONE, model="team/real", backend="transformers")
+    assert asked == ["team/real"]
