@@ -78,10 +78,14 @@ def _plan(spec: PointSpec, conversations: list[Conversation], concurrency: int) 
 
 
 def _check_vocabulary(spec: PointSpec, ready: Ready) -> None:
+    """Only a tokenizer that the user named can be the wrong one; the model's own may have added tokens past
+    `vocab_size`. A server's `vocab_size` is just the range of our synthetic prompts."""
+    if not spec.settings.tokenizer or spec.settings.uses_server or ready.simulated:
+        return
     corpus = spec.material.corpus
     highest = max((max(turn.ids) for row in spec.material.rows for turn in row), default=0)
     highest = max(highest, int(corpus.ids.max()) if corpus else 0)
-    if ready.vocab_size and highest >= ready.vocab_size and not ready.simulated:
+    if ready.vocab_size and highest >= ready.vocab_size:
         raise UsageError(
             f"the tokenizer gives id {highest}, and the engine has only {ready.vocab_size} ids. "
             "Name the model's own tokenizer with --tokenizer."

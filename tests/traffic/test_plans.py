@@ -194,3 +194,10 @@ def test_a_label_is_not_looked_up_on_the_hub(tmp_path, monkeypatch, backend):
     assert asked == []
     specs_for(**ONE, model="team/real", backend="transformers")
     assert asked == ["team/real"]
+
+
+@pytest.mark.parametrize("flags", [{"backend": "openai", "api": "chat"}, {"tokenizer": None}])
+def test_a_data_set_may_hold_ids_that_synthetic_prompts_never_use(tmp_path, flags):
+    ready = replace(READY, vocab_size=100)
+    planned = phases_for("throughput", ready, dataset=sharegpt(tmp_path), model=tiny_model(), **flags)
+    assert max(map(max, prompts_of(planned))) >= 100
