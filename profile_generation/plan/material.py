@@ -22,6 +22,10 @@ class Exchange:
     output_tokens: int
 
 
+def row_tokens(row: list[Exchange]) -> int:
+    return sum(len(turn.ids) + turn.output_tokens for turn in row)
+
+
 @dataclass(frozen=True)
 class TimedRequest:
     start_s: float

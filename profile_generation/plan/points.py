@@ -11,7 +11,7 @@ from profile_generation.errors import UsageError
 from profile_generation.model.files import read_config
 from profile_generation.model.shape import is_mixture_of_experts
 from profile_generation.plan.files import loads_model, read_material
-from profile_generation.plan.material import Material, Warnings
+from profile_generation.plan.material import Material, Warnings, row_tokens
 from profile_generation.plan.spec import PointSpec, Share, Variant
 from profile_generation.plan.workload import warmup_size
 from profile_generation.settings.grid import MAX_POINTS, MAX_REQUEST_TOKENS
@@ -90,6 +90,12 @@ def next_serial(specs: list[PointSpec]) -> int:
     return specs[-1].share.first_serial + specs[-1].share.serials_per_repeat * specs[-1].settings.repeat
 
 
+def next_row(s: Settings, specs: list[PointSpec]) -> int:
+    if not (specs and keeps_cache(s)):
+        return 0
+    return specs[-1].share.first_row + specs[-1].conversations * s.repeat
+
+
 def conversations_wanted(s: Settings, load: Load) -> int:
     if load.count:
         return load.count
@@ -121,9 +127,7 @@ def point_spec(variant: Variant, load: Load, material: Material, earlier: list[P
     """The point that follows `earlier`."""
     s = variant.settings
     count, rounds = len(material.trace) or conversations_wanted(s, load), 1
-    first_row = 0
-    if earlier and keeps_cache(s):
-        first_row = earlier[-1].share.first_row + earlier[-1].conversations * s.repeat
+    first_row = next_row(s, earlier)
     count, warnings = _fit_to_rows(s, count, first_row, len(material.rows))
     if s.command == "sweep" and s.turns == 1 and s.num_prompts is None and s.duration is None:
         count, rounds = count // s.test_round, s.test_round
@@ -179,7 +183,7 @@ def _tokens(s: Settings, load: Load, material: Material, count: int) -> tuple[in
         return max(sizes), sum(sizes)
     slack = 0 if load.lengths or s.skip_tokenize else _TOKENIZING_SLACK
     if material.rows:
-        sizes = [sum(len(turn.ids) + turn.output_tokens for turn in row) for row in material.rows]
+        sizes = [row_tokens(row) for row in material.rows]
         mean = s.shared_prefix + sum(sizes) // len(sizes)
         return s.shared_prefix + max(sizes) + slack, count * mean
     prompt, output = load.lengths or (s.random_input_len or 1, s.random_output_len or 1)

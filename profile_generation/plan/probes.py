@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from profile_generation.plan.files import read_material
-from profile_generation.plan.points import Load, fixed_lengths, point_spec, with_advice
+from profile_generation.plan.material import row_tokens
+from profile_generation.plan.points import (
+    Load,
+    conversations_wanted,
+    fixed_lengths,
+    next_row,
+    point_spec,
+    with_advice,
+)
 from profile_generation.plan.spec import PointSpec, Variant
 from profile_generation.settings.objectives import PER_TOKEN, parse_limit
 from profile_generation.settings.settings import Settings
@@ -42,6 +51,7 @@ class Probes:
         self._lengths = fixed_lengths(s)[0]
         rows = _USUAL_PROBES * (s.num_prompts or requests_needed(s)) + 4 * s.max_concurrency * s.test_round
         self._material = read_material(s, rows)
+        self._file_has_more = len(self._material.rows) == rows
         self._variant = with_advice(variant, self._material)
         self._planned: list[PointSpec] = []
 
@@ -49,7 +59,7 @@ class Probes:
         """The lowest and the highest concurrency. They size the engine, and need not be measured."""
         specs: list[PointSpec] = []
         for concurrency in sorted({1, self._variant.settings.max_concurrency}):
-            specs.append(point_spec(self._variant, self._closed(concurrency), self._material, specs))
+            specs.append(self._spec(self._closed(concurrency), specs))
         return specs
 
     def at_concurrency(self, concurrency: int) -> PointSpec:
@@ -75,5 +85,19 @@ class Probes:
         return Load(concurrency, None, self._lengths, count)
 
     def _add(self, load: Load) -> PointSpec:
-        self._planned.append(point_spec(self._variant, load, self._material, self._planned))
+        self._planned.append(self._spec(load, self._planned))
         return self._planned[-1]
+
+    def _spec(self, load: Load, earlier: list[PointSpec]) -> PointSpec:
+        s = self._variant.settings
+        needed = next_row(s, earlier) + conversations_wanted(s, load)
+        if self._file_has_more and needed > len(self._material.rows):
+            self._read_on(2 * needed)
+        return point_spec(self._variant, load, self._material, earlier)
+
+    def _read_on(self, wanted: int) -> None:
+        """The shuffle is the same, so the rows so far stay in front. The engine is sized for their longest."""
+        longest = max(map(row_tokens, self._material.rows))
+        rows = read_material(self._variant.settings, wanted).rows
+        self._file_has_more = len(rows) == wanted
+        self._material = replace(self._material, rows=[row for row in rows if row_tokens(row) <= longest])

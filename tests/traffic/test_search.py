@@ -2,10 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from profile_generation.plan.probes import Probes
 from profile_generation.plan.search import RATE_RESOLUTION, highest_concurrency, highest_rate
+from profile_generation.plan.shapes import rows_of
+from profile_generation.plan.spec import Variant
 from profile_generation.report.sections.capacity import capacity_tables
 from profile_generation.store.schema.run import Run
 from tests.support.simulated_queue import Queue, search
+from tests.support.traffic import settings_for, sharegpt
 
 SLO = "ttft.p99<=60ms"
 
@@ -89,3 +93,15 @@ def test_noise_moves_the_answer_by_less_than_a_tenth():
         assert search(queue.measure, slo="ttft.p99<=400ms", seed=seed).concurrency == pytest.approx(
             42, rel=0.1
         )
+
+
+def test_a_search_reads_on_in_its_data_set_before_it_sends_a_prompt_again(tmp_path):
+    path = sharegpt(tmp_path, [(f"{n:04}", "7" * (4 + (n == 7))) for n in range(150)])
+    probes = Probes(Variant(settings_for("capacity", dataset=path, slo=SLO, num_prompts=2, max_concurrency=2)))
+    sized_for = probes.bounds()[-1].longest_request_tokens
+    specs = [probes.at_rate(rate, 1) for rate in range(1, 80)]
+    fresh = [spec for spec in specs if not spec.warnings]
+    texts = [row[0].text for spec in fresh for row in rows_of(spec, 0)]
+    assert len(set(texts)) == len(texts) >= 148
+    assert "prompts_reused" in dict(specs[-1].warnings)
+    assert {spec.longest_request_tokens for spec in specs} == {sized_for}
