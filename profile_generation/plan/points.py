@@ -21,7 +21,7 @@ from profile_generation.settings.traffic import MAX_REQUESTS
 SYNTHETIC_ADVICE = "Cut the prompts from real text with --prompt-source FILE."
 #: The engine's batch size where nothing caps an open loop.
 _OPEN_LOOP_BATCH = 256
-#: A closed loop that only --duration ends gets this many conversations, or prompt tokens if that is less.
+#: A closed loop that only --duration ends gets this many conversations, or tokens if that is less.
 _SUPPLY = 100_000
 _SUPPLY_TOKENS = 32 << 20
 _SUPPLY_ROWS = 5000
@@ -104,8 +104,8 @@ def conversations_wanted(s: Settings, load: Load) -> int:
         return min(max(math.ceil(round(load.rate * s.duration, 6)), 1), asked or MAX_REQUESTS + 1)
     if asked or s.duration is None:
         return asked or (load.concurrency or 1) * s.test_round
-    length = load.lengths[0] if load.lengths else s.random_input_len
-    supply = min(_SUPPLY // s.turns, _SUPPLY_TOKENS // (length * s.turns)) if length else _SUPPLY_ROWS
+    prompt, output = load.lengths or (s.random_input_len or 0, s.random_output_len or 0)
+    supply = min(_SUPPLY, _SUPPLY_TOKENS // (prompt + output)) // s.turns if prompt else _SUPPLY_ROWS
     return max(supply, 4 * (load.concurrency or 1))
 
 

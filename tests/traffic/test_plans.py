@@ -201,3 +201,8 @@ def test_a_data_set_may_hold_ids_that_synthetic_prompts_never_use(tmp_path, flag
     ready = replace(READY, vocab_size=100)
     planned = phases_for("throughput", ready, dataset=sharegpt(tmp_path), model=tiny_model(), **flags)
     assert max(map(max, prompts_of(planned))) >= 100
+
+
+def test_a_timed_point_with_long_outputs_is_not_refused_for_its_own_supply():
+    (spec,) = specs_for(concurrency=2, prompt_tokens=1, completion_tokens=1_000_000, duration=5)
+    assert 8 <= spec.conversations < 100
