@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from profile_generation.settings.settings import Settings
+from profile_generation.store.schema.latency import Metrics
 from profile_generation.store.schema.run import Point
-from profile_generation.store.schema.traffic import Capacity
+from profile_generation.store.schema.traffic import Capacity, Steady
 
 
 def why_missed(point: Point) -> str | None:
@@ -34,9 +35,18 @@ def conclude(settings: Settings, probes: list[Point], found: bool) -> Capacity:
     return capacity
 
 
+def sustained(point: Point) -> Steady | Metrics:
+    """A probe is short, so ramp and drain may be a quarter of it. But where sessions march in waves, the
+    steady window leaves out one wave's prefill and would flatter."""
+    traffic = point.traffic
+    steady = traffic.steady if traffic and not traffic.opening_burst else None
+    return steady if steady and steady.requests_per_s else point.metrics
+
+
 def _price(capacity: Capacity, settings: Settings, point: Point) -> None:
-    output, total = point.metrics.output_tok_per_s, point.metrics.total_tok_per_s
-    if settings.gpu_hour_price and output and total:
+    output, m = sustained(point).output_tok_per_s, point.metrics
+    if settings.gpu_hour_price and output and m.output_tokens:
+        total = output * (1 + (m.input_tokens or 0) / m.output_tokens)
         seen = len(point.memory.gpus) or len(point.engine.gpu_uuids or () if point.engine else ())
         capacity.gpus = seen or settings.tp
         cost_per_s = settings.gpu_hour_price * capacity.gpus / 3600

@@ -54,7 +54,10 @@ def test_the_answer_is_where_the_objective_holds_and_carries_its_own_figures():
     best = points[capacity.point]
     assert (capacity.concurrency, capacity.outcome, capacity.binding) == (24, "found", SLO)
     assert (best.concurrency, points[capacity.missed_point].concurrency) == (24, 25)
-    assert capacity.cost_per_million_output_tokens == pytest.approx(2000 / best.metrics.output_tok_per_s)
+    # Two GPUs cost 0.002 a second, in which 24 slots make 8 tokens of each 9 every 0.33 s.
+    assert capacity.cost_per_million_output_tokens == pytest.approx(2000 / (24 * 8 / 0.33), rel=0.01)
+    assert capacity.cost_per_million_tokens == pytest.approx(2000 / (24 * 9 / 0.33), rel=0.01)
+    assert rows["throughput"].endswith("in the steady state")
     assert rows["answer"] == "concurrency 24" and rows["limited by"].startswith(SLO)
     assert min(spec.conversations for spec in queue.specs) == 200
     assert (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from profile_generation.analysis.capacity import sustained
 from profile_generation.report.sections.memory import titled
 from profile_generation.report.table import Table, figure, label
 from profile_generation.store.schema.run import Point, Run
@@ -25,8 +26,10 @@ def capacity_tables(run: Run) -> list[Table]:
     if missed:
         rows.append(["limited by", f"{_cause(capacity, missed)} at {label(missed)}"])
     if best:
-        tokens, requests = figure(best.metrics.output_tok_per_s), figure(best.metrics.requests_per_s)
-        rows.append(["throughput", f"{tokens} output tok/s, {requests} requests/s"])
+        rates = sustained(best)
+        tokens, requests = figure(rates.output_tok_per_s), figure(rates.requests_per_s)
+        window = "with ramp and drain" if rates is best.metrics else "in the steady state"
+        rows.append(["throughput", f"{tokens} output tok/s, {requests} requests/s, {window}"])
         rows += [
             [str(each), f"{figure(each.value_ms)} ms"] for each in (best.slo.objectives if best.slo else ())
         ]
