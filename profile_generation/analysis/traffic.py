@@ -104,7 +104,12 @@ def _note_hits(point: Point, traffic: Traffic, s: Settings, recordings: list[Rec
     reusable = sum(_reusable_tokens(r, s) for r in recordings)
     traffic.intended_hit_rate = reusable / max(int(prompt.sum()), 1)
     if np.isnan(cached).all():
-        point.sources["traffic.observed_hit_rate"] = "absent: the engine does not report cached tokens"
+        off = point.engine and point.engine.settings.get("enable_prefix_caching") is False
+        why = "the engine's prefix cache is off" if off else "the engine does not report cached tokens"
+        point.sources["traffic.observed_hit_rate"] = f"absent: {why}"
+        if off and s.shared_prefix:
+            message = "The engine computes the shared prefix anew each time. Add --enable-prefix-caching."
+            point.warnings.append(Notice("prefix_not_cached", message))
         return
     # Servers leave the count out where it is zero.
     traffic.observed_hit_rate = float(np.nansum(cached)) / max(int(prompt.sum()), 1)

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 from profile_generation.analysis.slo import meets_limits
 from profile_generation.settings.objectives import Limit
+from profile_generation.store.schema.engine import EngineInfo
+from profile_generation.store.schema.run import Repeat
 from profile_generation.worker.recorder import CANCELLED
 from tests.support.recordings import ns, recording, request
 from tests.support.simulated_queue import Queue, analysed
@@ -101,3 +103,10 @@ def test_a_prefix_that_missed_the_cache_differs_from_one_unreported(facts, obser
 def test_reported_drafts_on_synthetic_prompts_are_warned_of():
     point = analysed(settings_for(), recording(request(0, [5], facts={"draft_tokens": 3})))
     assert (codes(point), point.traffic) == (["synthetic_prompts"], None)
+
+
+def test_a_shared_prefix_on_an_engine_whose_cache_is_off_is_warned_of():
+    repeat = Repeat(index=0, engine=EngineInfo(name="e", settings={"enable_prefix_caching": False}))
+    settings = settings_for(prompt_tokens=10, shared_prefix=5)
+    point = analysed(settings, recording(request(0, [5])), repeats=[repeat])
+    assert codes(point) == ["prefix_not_cached"] and "is off" in point.sources["traffic.observed_hit_rate"]
