@@ -28,7 +28,7 @@ def annotate(point: Point, evidence: Evidence) -> None:
             tokens = sum(int(r.request_output_tokens[each].sum()) for r, each in zip(recordings, good))
             slo.goodput_requests_per_s, slo.goodput_tok_per_s = requests / duration_s, tokens / duration_s
     for limit, objective in zip(limits, objectives):
-        if point.metrics.requests_ok and not objective.samples:
+        if not objective.samples and (point.metrics.requests_ok or point.metrics.requests_cancelled):
             message = f"{limit} counts as missed: this point has no {limit.metric} sample."
             point.warnings.append(Notice("slo_unmeasured", message))
         elif 0 < objective.samples < limit.samples_needed:

@@ -110,3 +110,8 @@ def test_a_shared_prefix_on_an_engine_whose_cache_is_off_is_warned_of():
     settings = settings_for(prompt_tokens=10, shared_prefix=5)
     point = analysed(settings, recording(request(0, [5])), repeats=[repeat])
     assert codes(point) == ["prefix_not_cached"] and "is off" in point.sources["traffic.observed_hit_rate"]
+
+
+def test_a_point_of_cancelled_requests_says_why_it_misses():
+    point = analysed(settings_for(slo="e2e.mean<=9s"), recording(request(0, [5], outcome=CANCELLED)))
+    assert (point.slo.met, codes(point)) == (False, ["slo_unmeasured"])
