@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from profile_generation.analysis import latency
+from profile_generation.analysis import latency, load
 from profile_generation.analysis.evidence import Evidence
 from profile_generation.settings.objectives import PER_TOKEN, Limit, parse_limit
 from profile_generation.store.recording import Floats, Mask, Recording
@@ -12,12 +12,18 @@ from profile_generation.store.schema.run import Notice, Point
 from profile_generation.store.schema.traffic import Objective, Slo
 from profile_generation.worker.recorder import CANCELLED
 
+#: From here on a percentile lies among the requests that met the full load anyway.
+_TAIL_PERCENTILE = 90
+_FEWEST_STEADY_REQUESTS = 10
+
 
 def annotate(point: Point, evidence: Evidence) -> None:
     limits, recordings = [parse_limit(text) for text in evidence.settings.slo], evidence.recordings
     if not limits or not evidence.measured:
         return
-    objectives = [_objective(limit, recordings) for limit in limits]
+    objectives = [_objective(limit, latency.pooled(f"{limit.metric}_ms", recordings)) for limit in limits]
+    if evidence.settings.command == "capacity" and point.rate is None and recordings:
+        objectives = [_at_full_load(*each, recordings[0]) for each in zip(limits, objectives)]
     complete = len(recordings) == len(evidence.measured) and not point.metrics.requests_failed
     slo = point.slo = Slo(objectives=objectives, met=complete and all(each.met for each in objectives))
     good = [meets_limits(recording, limits) for recording in recordings]
@@ -39,9 +45,24 @@ def annotate(point: Point, evidence: Evidence) -> None:
             point.warnings.append(Notice("slo_few_samples", message))
 
 
-def _objective(limit: Limit, recordings: list[Recording]) -> Objective:
+def _at_full_load(limit: Limit, whole: Objective, r: Recording) -> Objective:
+    """Most requests of a short probe touch its ramp or drain, where they have less company. That flatters a
+    mean or a median, so those are also taken over the requests inside the steady window. The worse counts."""
+    window = load.steady_window_ns(r, open_loop=False)
+    if not window or (limit.percentile or 0) >= _TAIL_PERCENTILE:
+        return whole
+    inside = r.ok & (r.request_start_ns >= window[0]) & (r.request_end_ns <= window[1])
+    if inside.sum() < _FEWEST_STEADY_REQUESTS:
+        return whole
+    if limit.metric in PER_TOKEN:
+        values = (latency.itl_ms if limit.metric == "itl" else latency.chunk_gap_ms)(r, inside)
+    else:
+        values = latency.SAMPLES[f"{limit.metric}_ms"](r)[inside]
+    return max(whole, _objective(limit, values), key=lambda each: each.value_ms or 0)
+
+
+def _objective(limit: Limit, values: Floats) -> Objective:
     found = Objective(metric=f"{limit.metric}_ms", statistic=limit.statistic, limit_ms=limit.limit_ms)
-    values = latency.pooled(found.metric, recordings)
     values = values[~np.isnan(values)]
     if len(values):
         value = values.mean() if limit.percentile is None else np.percentile(values, limit.percentile)

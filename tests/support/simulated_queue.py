@@ -2,6 +2,7 @@
 
 import heapq
 from array import array
+from collections import deque
 
 import numpy as np
 
@@ -88,3 +89,34 @@ def probes_for(**flags):
 
 def search(measure, **flags):
     return find_capacity(*probes_for(**flags), measure)
+
+
+class Batch(Queue):
+    """As a GPU engine: up to `slots` requests share each step, which takes `per_request_s` longer for each."""
+
+    def __init__(self, slots, *, step_s=0.01, per_request_s=0.001):
+        super().__init__(slots, step_s=step_s)
+        self.per_request_s = per_request_s
+
+    def run(self, plan):
+        unsent = deque(enumerate(plan.conversations))
+        # The times from which a session may send.
+        free = [(round(plan.stagger_s * 1e9 * slot / plan.slots), slot) for slot in range(plan.slots)]
+        if plan.open_loop:
+            free = [(round(each.start_s * 1e9), 0) for each in plan.conversations]
+        now_ns, running, records = 0, [], []
+        while unsent or running:
+            now_ns = now_ns if running else max(now_ns, free[0][0])
+            while unsent and free and free[0][0] <= now_ns and len(running) < self.slots:
+                (number, conversation), (start_ns, slot) = unsent.popleft(), heapq.heappop(free)
+                tokens = conversation.turns[0].max_new_tokens
+                running.append(RequestRecord(number, 0, 1, tokens, slot, start_ns, start_ns))
+                records.append(running[-1])
+            now_ns += round((self.step_s + self.per_request_s * len(running)) * 1e9)
+            for record in running:
+                record.times_ns.append(now_ns)
+                record.end_ns = now_ns
+                if len(record.times_ns) == record.asked_tokens and not plan.open_loop:
+                    heapq.heappush(free, (now_ns, record.session))
+            running = [record for record in running if len(record.times_ns) < record.asked_tokens]
+        return from_result(Result(0, records, {}))

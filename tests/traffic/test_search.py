@@ -8,7 +8,7 @@ from profile_generation.plan.shapes import rows_of
 from profile_generation.plan.spec import Variant
 from profile_generation.report.sections.capacity import capacity_tables
 from profile_generation.store.schema.run import Run
-from tests.support.simulated_queue import Queue, search
+from tests.support.simulated_queue import Batch, Queue, search
 from tests.support.traffic import settings_for, sharegpt
 
 SLO = "ttft.p99<=60ms"
@@ -108,3 +108,9 @@ def test_a_search_reads_on_in_its_data_set_before_it_sends_a_prompt_again(tmp_pa
     assert len(set(texts)) == len(texts) >= 148
     assert "prompts_reused" in dict(specs[-1].warnings)
     assert {spec.longest_request_tokens for spec in specs} == {sized_for}
+
+
+@pytest.mark.parametrize("objective", ["tpot.mean<=74ms", "itl.mean<=74ms", "e2e.p50<=592ms"])
+def test_ramp_and_drain_do_not_flatter_a_mean_or_a_median(objective):
+    # A step takes 10 ms and 1 ms for each request, and there are 8.
+    assert search(Batch(256).measure, slo=objective).concurrency == 64
