@@ -13,6 +13,8 @@ from profile_generation.worker.recorder import FAILED
 _FEWEST_FOR_A_TREND = 8
 #: Seconds of waiting gained in each second of arrivals. Overload by 5% gives 0.05.
 _GROWTH = 0.03
+#: An open loop shows what it settles at only if it lasts this many times as long as its first completion took.
+_RAMPS_A_RUN = 2
 
 
 def rate_between(times_ns: list[Ints]) -> float | None:
@@ -26,8 +28,20 @@ def offered_rate(recordings: list[Recording]) -> float | None:
 
 
 def achieved_rate(recordings: list[Recording]) -> float | None:
+    """None for a short run: the requests of one batch end together, at a rate that nothing could sustain."""
     ends = [r.request_end_ns[(r.request_turn == 0) & (r.request_outcome != FAILED)] for r in recordings]
-    return rate_between(ends)
+    return rate_between(ends) if all(map(_outlasts_ramp, ends, recordings)) else None
+
+
+def arrivals_outlast_ramp(recording: Recording) -> bool:
+    """If not, the engine was still filling when they ended, and an overload may not have shown yet."""
+    return _outlasts_ramp(recording.request_start_ns[recording.request_turn == 0], recording)
+
+
+def _outlasts_ramp(times_ns: Ints, r: Recording) -> bool:
+    if not (r.ok.any() and len(times_ns)):
+        return False
+    return bool(np.ptp(times_ns) >= _RAMPS_A_RUN * (r.request_end_ns[r.ok].min() - r.request_start_ns.min()))
 
 
 def queue_growth(recording: Recording) -> float | None:

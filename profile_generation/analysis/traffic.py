@@ -13,6 +13,8 @@ from profile_generation.store.schema.run import Notice, Point
 from profile_generation.store.schema.traffic import Traffic, TurnFigures
 from profile_generation.worker.recorder import FAILED
 
+_TOO_SHORT = "absent: the run was too short to tell; raise -n or --duration"
+
 
 def annotate(point: Point, evidence: Evidence) -> None:
     s, recordings = evidence.settings, evidence.recordings
@@ -60,17 +62,20 @@ def _note_drafts(point: Point, s: Settings, recordings: list[Recording]) -> None
 def _note_arrivals(point: Point, traffic: Traffic, recordings: list[Recording]) -> None:
     traffic.offered_rate = load.offered_rate(recordings)
     traffic.achieved_rate = load.achieved_rate(recordings)
+    if traffic.achieved_rate is None:
+        point.sources["traffic.achieved_rate"] = _TOO_SHORT
     delays_ns = [(r.request_sent_ns - r.request_start_ns)[r.request_turn == 0] for r in recordings]
     traffic.send_delay_ms = latency.distribution(np.concatenate(delays_ns) / latency.NS_PER_MS)
     growths = [growth for growth in map(load.queue_growth, recordings) if growth is not None]
-    if not growths:
-        point.sources["traffic.queue_growing"] = "absent: too few requests to see a trend"
+    if not growths or not (max(growths) or all(map(load.arrivals_outlast_ramp, recordings))):
+        point.sources["traffic.queue_growing"] = _TOO_SHORT
         return
     traffic.queue_growing = max(growths) > 0
     if traffic.queue_growing:
+        achieved = f", {traffic.achieved_rate:.3g}/s achieved" if traffic.achieved_rate else ""
         message = (
             f"The queue only grows: each second of arrivals adds {max(growths):.2f} s of waiting "
-            f"({traffic.offered_rate or 0:.3g}/s offered, {traffic.achieved_rate or 0:.3g}/s achieved). "
+            f"({traffic.offered_rate or 0:.3g}/s offered{achieved}). "
             "These latencies depend on the length of the run. Lower the rate."
         )
         point.warnings.append(Notice("queue_growing", message))

@@ -9,7 +9,7 @@ from profile_generation.store.schema.engine import EngineInfo
 from profile_generation.store.schema.run import Repeat
 from profile_generation.worker.recorder import CANCELLED
 from tests.support.recordings import ns, recording, request
-from tests.support.simulated_queue import Queue, analysed
+from tests.support.simulated_queue import Batch, Queue, analysed
 from tests.support.traffic import settings_for, specs_for
 
 
@@ -71,6 +71,14 @@ def test_only_an_overloaded_queue_is_said_to_grow(rate, grows):
     for seed in range(10):
         (spec,) = specs_for(prompt_tokens=1, completion_tokens=8, rate=rate, num_prompts=300, seed=seed)
         assert Queue(4, noise=0.2, seed=seed).measure(spec).traffic.queue_growing is grows  # it serves 12/s
+
+
+def test_a_run_that_ends_while_the_batch_fills_claims_no_rate_and_no_stable_queue():
+    # The engine serves 449 a second at best. These 40 end at 1,500 a second, and none has waited.
+    (spec,) = specs_for(prompt_tokens=1, completion_tokens=16, rate=2000, num_prompts=40)
+    point = Batch(256, per_request_s=0.0001).measure(spec)
+    assert (point.traffic.achieved_rate, point.traffic.queue_growing) == (None, None)
+    assert all("too short" in point.sources[f"traffic.{name}"] for name in ("achieved_rate", "queue_growing"))
 
 
 def test_the_steady_window_counts_only_its_own_tokens():

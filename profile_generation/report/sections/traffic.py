@@ -102,6 +102,8 @@ def _arrivals(run: Run) -> Table:
     ]
     headers = ["point", "offered\n/s", "achieved\n/s", "send delay\np50 ms", "send delay\np99 ms"]
     notes = ["Latency counts from the scheduled time, so it includes the send delay."]
+    notes += _reasons(run.points, "traffic.achieved_rate", "Achieved")
+    notes += _reasons(run.points, "traffic.queue_growing", "Queue")
     return Table("Arrivals", [*headers, "most in\nflight", "queue\ngrows"], rows, notes)
 
 
