@@ -8,7 +8,8 @@ from profile_generation.analysis.capacity import conclude, why_missed
 from profile_generation.plan.probes import Probes
 from profile_generation.plan.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate
 from profile_generation.plan.spec import PointSpec, Variant
-from profile_generation.report.console import note
+from profile_generation.report.console import note, say
+from profile_generation.report.sections.capacity import last_word, probe_verdict
 from profile_generation.runner.sweep import open_sweep
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.run import Point, Run
@@ -32,13 +33,15 @@ def search(settings: Settings, variant: Variant) -> Run:
 
         def measure(spec: PointSpec) -> Point:
             point = saved.get(spec.id)
-            if worked and point and point.status not in ("ok", "pending", "interrupted"):
-                return point
-            return sweep.measure(spec)
+            if not (worked and point and point.status not in ("ok", "pending", "interrupted")):
+                point = sweep.measure(spec)
+            note(probe_verdict(point))
+            return point
 
         sweep.run.capacity = Capacity()
         sweep.run.capacity = find_capacity(variant.settings, probes, measure)
         sweep.save()
+    say(f"\n{last_word(sweep.run)}")
     return sweep.run
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profile_generation.analysis.capacity import sustained
+from profile_generation.analysis.capacity import sustained, why_missed
 from profile_generation.report.sections.memory import titled
 from profile_generation.report.table import Table, figure, label
 from profile_generation.store.schema.run import Point, Run
@@ -24,7 +24,7 @@ def capacity_tables(run: Run) -> list[Table]:
     best, missed = points.get(capacity.point or ""), points.get(capacity.missed_point or "")
     rows = [["answer", _answer(capacity, missed)]]
     if missed:
-        rows.append(["limited by", f"{_cause(capacity, missed)} at {label(missed)}"])
+        rows.append(["limited by", f"{_cause(capacity.binding or '', missed)} at {label(missed)}"])
     if best:
         rates = sustained(best)
         tokens, requests = figure(rates.output_tok_per_s), figure(rates.requests_per_s)
@@ -65,8 +65,21 @@ def _answer(capacity: Capacity, missed: Point | None) -> str:
     return "none: even one session fails"
 
 
-def _cause(capacity: Capacity, missed: Point) -> str:
+def _cause(binding: str, missed: Point) -> str:
     for objective in missed.slo.objectives if missed.slo else ():
-        if str(objective) == capacity.binding:
+        if str(objective) == binding:
             return f"{objective}: {figure(objective.value_ms)} ms"
-    return _CAUSES.get(capacity.binding or "", f"a probe that {(capacity.binding or '').replace('_', ' ')}")
+    return _CAUSES.get(binding, f"a probe that {binding.replace('_', ' ')}")
+
+
+def probe_verdict(point: Point) -> str:
+    binding = why_missed(point)
+    return f"{label(point)} misses: {_cause(binding, point)}" if binding else f"{label(point)} passes"
+
+
+def last_word(run: Run) -> str:
+    """The answer once more, since the tables of many probes scroll it away."""
+    (table,) = capacity_tables(run)
+    said = {row[0]: row[1] for row in table.rows}
+    limit = f", limited by {said['limited by']}" if "limited by" in said else ""
+    return f"{table.title}: {said['answer']}{limit}."
