@@ -64,3 +64,11 @@ def test_flags_that_the_file_would_override_are_refused(tmp_path):
         schedule(azure(tmp_path), rate=3)
     with pytest.raises(UsageError, match="--replay-speed needs a timed trace"):
         schedule(sharegpt(tmp_path), replay_speed=2)
+
+
+def test_block_ids_are_read_however_they_were_exported(tmp_path):
+    forms = ([-1, 2**63], [-1.0, str(2**63)], f"[-1.0, {2**63}]")
+    path = mooncake(tmp_path, *((0, 1024, 1, ids) for ids in forms))
+    assert len({tuple(t.prompt_ids) for t in phases_for("throughput", dataset=path).measured.turns}) == 1
+    with pytest.raises(UsageError, match=r"line 1 .*hash_ids"):
+        schedule(mooncake(tmp_path, (0, 1024, 1, "a1 b1")))

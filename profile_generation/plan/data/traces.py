@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections import Counter
@@ -21,6 +22,7 @@ MOONCAKE_BLOCK_TOKENS = 512
 _OUTPUT = ("outputlength", "generatedtokens")
 _DATE = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[ T](\d\d:\d\d:\d\d)(?:[.,](\d+))? ?(Z|UTC|[-+]\d\d:\d\d)?")
 _LENGTH, _MILLISECONDS = integer(0, MAX_REQUEST_TOKENS), number(0, 1e15)
+_BLOCK_ID = integer(-(2**64), 2**64)
 #: Traces are nearly in order, so reading ends this far past the last row that could be wanted.
 _LOOKAHEAD_ROWS = 10_000
 
@@ -79,12 +81,17 @@ def _request(row: Any) -> tuple[int, TimedRequest]:
             raise ValueError(
                 f"its {label} length is {first_of(fields, names)!r:.40}, not {expected}"
             ) from None
-    blocks = fields.get("hashids") or []
-    if isinstance(blocks, str):
-        blocks = [int(name) for name in re.findall(r"-?\d+", blocks)]
-    if not isinstance(blocks, list) or not all(isinstance(name, int) for name in blocks):
-        raise ValueError("hash_ids is not a list of whole numbers")
-    return _time_ns(fields), TimedRequest(0.0, lengths[0], lengths[1], tuple(blocks))
+    return _time_ns(fields), TimedRequest(0.0, lengths[0], lengths[1], _blocks(fields.get("hashids") or []))
+
+
+def _blocks(names: Any) -> tuple[int, ...]:
+    """A CSV cell holds the list as text; exports also write each id as 1.0 or "1"."""
+    if isinstance(names, str):
+        names = re.findall(r"[^\s,;|\[\]()\"']+", names)
+    if isinstance(names, list):
+        with contextlib.suppress(ValueError):
+            return tuple(name if type(name) is int else _BLOCK_ID(name) for name in names)
+    raise ValueError("hash_ids is not a list of whole numbers")
 
 
 def _time_ns(fields: dict[str, Any]) -> int:
