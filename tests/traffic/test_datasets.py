@@ -113,8 +113,9 @@ def test_prose_is_not_taken_for_json_or_csv(tmp_path):
     )
 
 
-def test_alpacas_input_follows_its_instruction():
-    assert texts_of({"instruction": "Add.", "input": "1, 2", "output": "3"}) == ["Add.\n\n1, 2", "3"]
+@pytest.mark.parametrize("name", ["input", "context"])
+def test_alpacas_input_follows_its_instruction(name):
+    assert texts_of({"instruction": "Add.", name: "1, 2", "output": "3"}) == ["Add.\n\n1, 2", "3"]
 
 
 def test_the_sample_is_the_one_that_upstreams_rules_give(tmp_path):

@@ -52,7 +52,7 @@ def texts_of(row: Any) -> list[str]:
     if not name:
         return texts_of(fields["body"]) if isinstance(fields.get("body"), dict) else []
     prompt, reply = fields[name], first_of(fields, _REPLIES)
-    if name == "instruction" and (context := _content(fields.get("input"))).strip():
+    if name == "instruction" and (context := _content(first_of(fields, ("input", "context")))).strip():
         prompt = f"{prompt}\n\n{context}" if prompt.strip() else context
     return [prompt, _content(reply)] if _content(reply) else [prompt]
 
