@@ -100,7 +100,9 @@ def test_noise_moves_the_answer_by_less_than_a_tenth():
 
 def test_a_search_reads_on_in_its_data_set_before_it_sends_a_prompt_again(tmp_path):
     path = sharegpt(tmp_path, [(f"{n:04}", "7" * (4 + (n == 7))) for n in range(150)])
-    probes = Probes(Variant(settings_for("capacity", dataset=path, slo=SLO, num_prompts=2, max_concurrency=2)))
+    probes = Probes(
+        Variant(settings_for("capacity", dataset=path, slo=SLO, num_prompts=2, max_concurrency=2))
+    )
     sized_for = probes.bounds()[-1].longest_request_tokens
     specs = [probes.at_rate(rate, 1) for rate in range(1, 80)]
     fresh = [spec for spec in specs if not spec.warnings]
