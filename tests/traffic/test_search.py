@@ -116,3 +116,14 @@ def test_a_search_reads_on_in_its_data_set_before_it_sends_a_prompt_again(tmp_pa
 def test_ramp_and_drain_do_not_flatter_a_mean_or_a_median(objective):
     # A step takes 10 ms and 1 ms for each request, and there are 8.
     assert search(Batch(256).measure, slo=objective).concurrency == 64
+
+
+def test_a_load_that_passed_and_then_missed_is_named_with_the_answer():
+    class Shrinking(Queue):
+        def measure(self, spec):
+            self.slots -= any(earlier.concurrency == spec.concurrency == 24 for earlier in self.specs)
+            return super().measure(spec)
+
+    capacity, _, _, notes = answer_of(Shrinking(24), slo=SLO)
+    assert capacity.concurrency == 23 and "missed when measured again: c24." in notes[0]
+    assert answer_of(Queue(24), slo=SLO)[3] == []

@@ -47,7 +47,15 @@ def capacity_tables(run: Run) -> list[Table]:
     rows.append(["probes", str(len(run.points))])
     doubts = ("slo_few_samples", "slo_unmeasured", "prompts_reused")
     notes = [notice.message for notice in (best or missed or Point(id="")).warnings if notice.code in doubts]
-    return [Table(titled("Capacity", run.points), ["", "result"], rows, notes)]
+    return [Table(titled("Capacity", run.points), ["", "result"], rows, notes + _wavering(run))]
+
+
+def _wavering(run: Run) -> list[str]:
+    measured = [point for point in run.points if point.status == "ok"]
+    passed = {label(point) for point in measured if not why_missed(point)}
+    both = [label(point) for point in measured if why_missed(point) and label(point) in passed]
+    remedy = "Longer probes (-n) or a quieter machine make the answer firmer."
+    return [f"Passed, then missed when measured again: {', '.join(both)}. {remedy}"] if both else []
 
 
 def _answer(capacity: Capacity, missed: Point | None) -> str:
