@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profile_generation.analysis.slo import meets_limits
+from profile_generation.report.sections.traffic import tables
 from profile_generation.settings.objectives import Limit
 from profile_generation.store.schema.engine import EngineInfo
-from profile_generation.store.schema.run import Repeat
+from profile_generation.store.schema.run import Repeat, Run
 from profile_generation.worker.recorder import CANCELLED
 from tests.support.recordings import ns, recording, request
 from tests.support.simulated_queue import Batch, Queue, analysed
@@ -123,3 +124,5 @@ def test_a_shared_prefix_on_an_engine_whose_cache_is_off_is_warned_of():
 def test_a_point_of_cancelled_requests_says_why_it_misses():
     point = analysed(settings_for(slo="e2e.mean<=9s"), recording(request(0, [5], outcome=CANCELLED)))
     assert (point.slo.met, codes(point)) == (False, ["slo_unmeasured"])
+    requests, _ = tables(Run(command="capacity", points=[point]))
+    assert dict(zip(requests.headers, requests.rows[0]))["cancelled"] == "1"

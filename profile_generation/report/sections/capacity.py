@@ -89,5 +89,5 @@ def last_word(run: Run) -> str:
     """The answer once more, since the tables of many probes scroll it away."""
     (table,) = capacity_tables(run)
     said = {row[0]: row[1] for row in table.rows}
-    limit = f", limited by {said['limited by']}" if "limited by" in said else ""
+    limit = f". Limited by {said['limited by']}" if "limited by" in said else ""
     return f"{table.title}: {said['answer']}{limit}."

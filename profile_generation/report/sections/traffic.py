@@ -64,11 +64,13 @@ def _count(value: int | None) -> str:
 
 
 def _reasons(points: list[Point], name: str, subject: str) -> list[str]:
-    return sorted({f"{subject}: {point.sources[name]}." for point in points if name in point.sources})
+    sources = {point.sources.get(name, "") for point in points}
+    return [f"{subject}: {each}." for each in sorted(sources) if each.startswith(("absent", "estimated"))]
 
 
 def _requests(run: Run) -> Table:
-    points = [point for point in run.points if point.traffic and run.command == "throughput"]
+    wanted = run.command == "throughput" or any(point.metrics.requests_cancelled for point in run.points)
+    points = [point for point in run.points if wanted and point.metrics.requests_ok is not None]
     counts = ("requests_ok", "requests_failed", "requests_cancelled", "peak_concurrency")
     rows = [
         [
