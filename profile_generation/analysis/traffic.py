@@ -13,6 +13,9 @@ from profile_generation.store.schema.run import Notice, Point
 from profile_generation.store.schema.traffic import Traffic, TurnFigures
 from profile_generation.worker.recorder import FAILED
 
+#: A prompt was seen before if this much of it is cached, and more than a chat template.
+_MOSTLY, _TEMPLATE_TOKENS = 0.8, 48
+_TELLING_SHARE = 0.05
 _TOO_SHORT = "absent: the run was too short to tell; raise -n or --duration"
 
 
@@ -40,6 +43,8 @@ def annotate(point: Point, evidence: Evidence) -> None:
         traffic.tokenized_in_request = any((r.fact("tokenized_in_request") == 1).any() for r in recordings)
     if s.shared_prefix or s.turns > 1:
         _note_hits(point, traffic, s, recordings)
+    elif s.dataset and (point.rate is not None or not scheduled):  # a timed trace means its hits
+        _note_cached_rows(point, recordings)
     if s.turns > 1:
         last = max(int(r.request_turn.max(initial=0)) for r in recordings)
         traffic.turns = [_turn_figures(turn, recordings) for turn in range(last + 1)]
@@ -126,6 +131,19 @@ def _note_hits(point: Point, traffic: Traffic, s: Settings, recordings: list[Rec
             "make --shared-prefix a multiple of the cache's block."
         )
         point.warnings.append(Notice("prefix_not_cached", message))
+
+
+def _note_cached_rows(point: Point, recordings: list[Recording]) -> None:
+    """Unlike synthetic prompts, a data set's come again in the next run against the same server."""
+    cached = np.concatenate([r.fact("cached_tokens")[r.ok] for r in recordings])
+    prompt = np.concatenate([r.request_prompt_tokens[r.ok] for r in recordings])
+    known = int((cached > np.maximum(_MOSTLY * prompt, _TEMPLATE_TOKENS)).sum())
+    if known > _TELLING_SHARE * len(prompt):
+        message = (
+            f"{known:,} of {len(prompt):,} prompts came almost whole from the engine's cache. Unless your "
+            "traffic repeats itself too, prefill looks too fast: restart the server, or use other rows."
+        )
+        point.warnings.append(Notice("prompts_cached", message))
 
 
 def _reusable_tokens(r: Recording, s: Settings) -> int:
