@@ -13,6 +13,11 @@ from profile_generation.store.schema.run import Notice, Point
 from profile_generation.store.schema.traffic import Traffic, TurnFigures
 from profile_generation.worker.recorder import FAILED
 
+#: A prompt was seen before if this much of it is cached, and more than a chat template.
+_MOSTLY, _TEMPLATE_TOKENS = 0.8, 48
+_TELLING_SHARE = 0.05
+_TOO_SHORT = "absent: the run was too short to tell; raise -n or --duration"
+
 
 def annotate(point: Point, evidence: Evidence) -> None:
     s, recordings = evidence.settings, evidence.recordings
@@ -38,6 +43,8 @@ def annotate(point: Point, evidence: Evidence) -> None:
         traffic.tokenized_in_request = any((r.fact("tokenized_in_request") == 1).any() for r in recordings)
     if s.shared_prefix or s.turns > 1:
         _note_hits(point, traffic, s, recordings)
+    elif s.dataset and (point.rate is not None or not scheduled):  # a timed trace means its hits
+        _note_cached_rows(point, recordings)
     if s.turns > 1:
         last = max(int(r.request_turn.max(initial=0)) for r in recordings)
         traffic.turns = [_turn_figures(turn, recordings) for turn in range(last + 1)]
@@ -60,17 +67,20 @@ def _note_drafts(point: Point, s: Settings, recordings: list[Recording]) -> None
 def _note_arrivals(point: Point, traffic: Traffic, recordings: list[Recording]) -> None:
     traffic.offered_rate = load.offered_rate(recordings)
     traffic.achieved_rate = load.achieved_rate(recordings)
+    if traffic.achieved_rate is None:
+        point.sources["traffic.achieved_rate"] = _TOO_SHORT
     delays_ns = [(r.request_sent_ns - r.request_start_ns)[r.request_turn == 0] for r in recordings]
     traffic.send_delay_ms = latency.distribution(np.concatenate(delays_ns) / latency.NS_PER_MS)
     growths = [growth for growth in map(load.queue_growth, recordings) if growth is not None]
-    if not growths:
-        point.sources["traffic.queue_growing"] = "absent: too few requests to see a trend"
+    if not growths or not (max(growths) or all(map(load.arrivals_outlast_ramp, recordings))):
+        point.sources["traffic.queue_growing"] = _TOO_SHORT
         return
     traffic.queue_growing = max(growths) > 0
     if traffic.queue_growing:
+        achieved = f", {traffic.achieved_rate:.3g}/s achieved" if traffic.achieved_rate else ""
         message = (
             f"The queue only grows: each second of arrivals adds {max(growths):.2f} s of waiting "
-            f"({traffic.offered_rate or 0:.3g}/s offered, {traffic.achieved_rate or 0:.3g}/s achieved). "
+            f"({traffic.offered_rate or 0:.3g}/s offered{achieved}). "
             "These latencies depend on the length of the run. Lower the rate."
         )
         point.warnings.append(Notice("queue_growing", message))
@@ -104,7 +114,12 @@ def _note_hits(point: Point, traffic: Traffic, s: Settings, recordings: list[Rec
     reusable = sum(_reusable_tokens(r, s) for r in recordings)
     traffic.intended_hit_rate = reusable / max(int(prompt.sum()), 1)
     if np.isnan(cached).all():
-        point.sources["traffic.observed_hit_rate"] = "absent: the engine does not report cached tokens"
+        off = point.engine and point.engine.settings.get("enable_prefix_caching") is False
+        why = "the engine's prefix cache is off" if off else "the engine does not report cached tokens"
+        point.sources["traffic.observed_hit_rate"] = f"absent: {why}"
+        if off and s.shared_prefix:
+            message = "The engine computes the shared prefix anew each time. Add --enable-prefix-caching."
+            point.warnings.append(Notice("prefix_not_cached", message))
         return
     # Servers leave the count out where it is zero.
     traffic.observed_hit_rate = float(np.nansum(cached)) / max(int(prompt.sum()), 1)
@@ -116,6 +131,19 @@ def _note_hits(point: Point, traffic: Traffic, s: Settings, recordings: list[Rec
             "make --shared-prefix a multiple of the cache's block."
         )
         point.warnings.append(Notice("prefix_not_cached", message))
+
+
+def _note_cached_rows(point: Point, recordings: list[Recording]) -> None:
+    """Unlike synthetic prompts, a data set's come again in the next run against the same server."""
+    cached = np.concatenate([r.fact("cached_tokens")[r.ok] for r in recordings])
+    prompt = np.concatenate([r.request_prompt_tokens[r.ok] for r in recordings])
+    known = int((cached > np.maximum(_MOSTLY * prompt, _TEMPLATE_TOKENS)).sum())
+    if known > _TELLING_SHARE * len(prompt):
+        message = (
+            f"{known:,} of {len(prompt):,} prompts came almost whole from the engine's cache. Unless your "
+            "traffic repeats itself too, prefill looks too fast: restart the server, or use other rows."
+        )
+        point.warnings.append(Notice("prompts_cached", message))
 
 
 def _reusable_tokens(r: Recording, s: Settings) -> int:

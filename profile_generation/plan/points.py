@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 
 import psutil
 
 from profile_generation.errors import UsageError
 from profile_generation.model.files import read_config
 from profile_generation.model.shape import is_mixture_of_experts
-from profile_generation.plan.files import read_material
-from profile_generation.plan.material import Material, Warnings
+from profile_generation.plan.files import loads_model, read_material
+from profile_generation.plan.material import Material, Warnings, row_tokens
 from profile_generation.plan.spec import PointSpec, Share, Variant
 from profile_generation.plan.workload import warmup_size
 from profile_generation.settings.grid import MAX_POINTS, MAX_REQUEST_TOKENS
@@ -22,7 +21,7 @@ from profile_generation.settings.traffic import MAX_REQUESTS
 SYNTHETIC_ADVICE = "Cut the prompts from real text with --prompt-source FILE."
 #: The engine's batch size where nothing caps an open loop.
 _OPEN_LOOP_BATCH = 256
-#: A closed loop that only --duration ends gets this many conversations, or prompt tokens if that is less.
+#: A closed loop that only --duration ends gets this many conversations, or tokens if that is less.
 _SUPPLY = 100_000
 _SUPPLY_TOKENS = 32 << 20
 _SUPPLY_ROWS = 5000
@@ -91,6 +90,12 @@ def next_serial(specs: list[PointSpec]) -> int:
     return specs[-1].share.first_serial + specs[-1].share.serials_per_repeat * specs[-1].settings.repeat
 
 
+def next_row(s: Settings, specs: list[PointSpec]) -> int:
+    if not (specs and keeps_cache(s)):
+        return 0
+    return specs[-1].share.first_row + specs[-1].conversations * s.repeat
+
+
 def conversations_wanted(s: Settings, load: Load) -> int:
     if load.count:
         return load.count
@@ -99,17 +104,17 @@ def conversations_wanted(s: Settings, load: Load) -> int:
         return min(max(math.ceil(round(load.rate * s.duration, 6)), 1), asked or MAX_REQUESTS + 1)
     if asked or s.duration is None:
         return asked or (load.concurrency or 1) * s.test_round
-    length = load.lengths[0] if load.lengths else s.random_input_len
-    supply = min(_SUPPLY // s.turns, _SUPPLY_TOKENS // (length * s.turns)) if length else _SUPPLY_ROWS
+    prompt, output = load.lengths or (s.random_input_len or 0, s.random_output_len or 0)
+    supply = min(_SUPPLY, _SUPPLY_TOKENS // (prompt + output)) // s.turns if prompt else _SUPPLY_ROWS
     return max(supply, 4 * (load.concurrency or 1))
 
 
 def with_advice(variant: Variant, material: Material) -> Variant:
     s, warnings = variant.settings, list(material.warnings)
     if not (material.rows or material.corpus or s.backend == "simulated"):
-        # A server's name for its model says nothing about any files.
-        name = s.tokenizer if s.uses_server and not os.path.isdir(s.model) else s.model
-        config = read_config(name) if name else None
+        config = read_config(s.model, download=loads_model(s))
+        if config is None and s.tokenizer:
+            config = read_config(s.tokenizer)
         affected = ["expert routing"] if config and is_mixture_of_experts(config) else []
         affected += ["draft acceptance"] if s.speculative_algorithm else []
         if affected:
@@ -122,9 +127,7 @@ def point_spec(variant: Variant, load: Load, material: Material, earlier: list[P
     """The point that follows `earlier`."""
     s = variant.settings
     count, rounds = len(material.trace) or conversations_wanted(s, load), 1
-    first_row = 0
-    if earlier and keeps_cache(s):
-        first_row = earlier[-1].share.first_row + earlier[-1].conversations * s.repeat
+    first_row = next_row(s, earlier)
     count, warnings = _fit_to_rows(s, count, first_row, len(material.rows))
     if s.command == "sweep" and s.turns == 1 and s.num_prompts is None and s.duration is None:
         count, rounds = count // s.test_round, s.test_round
@@ -180,7 +183,7 @@ def _tokens(s: Settings, load: Load, material: Material, count: int) -> tuple[in
         return max(sizes), sum(sizes)
     slack = 0 if load.lengths or s.skip_tokenize else _TOKENIZING_SLACK
     if material.rows:
-        sizes = [sum(len(turn.ids) + turn.output_tokens for turn in row) for row in material.rows]
+        sizes = [row_tokens(row) for row in material.rows]
         mean = s.shared_prefix + sum(sizes) // len(sizes)
         return s.shared_prefix + max(sizes) + slack, count * mean
     prompt, output = load.lengths or (s.random_input_len or 1, s.random_output_len or 1)

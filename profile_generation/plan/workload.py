@@ -10,7 +10,7 @@ import numpy as np
 from profile_generation.errors import UsageError
 from profile_generation.model.tokenizer import Tokenizer
 from profile_generation.plan.arrivals import arrival_times_s
-from profile_generation.plan.files import tokenizer_of
+from profile_generation.plan.files import model_is_known, tokenizer_of
 from profile_generation.plan.material import Ids
 from profile_generation.plan.prompts import Prompts, usable_ids, word_ids
 from profile_generation.plan.shapes import Shape, rows_of, shapes_of
@@ -78,10 +78,14 @@ def _plan(spec: PointSpec, conversations: list[Conversation], concurrency: int) 
 
 
 def _check_vocabulary(spec: PointSpec, ready: Ready) -> None:
+    """Only a tokenizer that the user named can be the wrong one; the model's own may have added tokens past
+    `vocab_size`. A server's `vocab_size` is just the range of our synthetic prompts."""
+    if not spec.settings.tokenizer or spec.settings.uses_server or ready.simulated:
+        return
     corpus = spec.material.corpus
     highest = max((max(turn.ids) for row in spec.material.rows for turn in row), default=0)
     highest = max(highest, int(corpus.ids.max()) if corpus else 0)
-    if ready.vocab_size and highest >= ready.vocab_size and not ready.simulated:
+    if ready.vocab_size and highest >= ready.vocab_size:
         raise UsageError(
             f"the tokenizer gives id {highest}, and the engine has only {ready.vocab_size} ids. "
             "Name the model's own tokenizer with --tokenizer."
@@ -93,12 +97,15 @@ def _vocabulary(spec: PointSpec, ready: Ready) -> tuple[Ids, Tokenizer | None]:
     s, ids = spec.settings, usable_ids(ready)
     if not s.random_lengths or s.skip_tokenize or s.uses_server or not ready.tokenizes:
         return ids, None
+    # Random data needs no file; `traffic.tokenized_in_request` records that there was none.
+    if not (s.tokenizer or model_is_known(s)):
+        return ids, None
     try:
         tokenizer = tokenizer_of(s)
     except UsageError:
         if s.tokenizer:
             raise
-        return ids, None  # random data needs no file; `traffic.tokenized_in_request` records it
+        return ids, None
     words = np.intersect1d(word_ids(s.tokenizer or s.model, s.trust_remote_code), ids)
     if len(words) >= _FEWEST_WORDS:
         return words, tokenizer

@@ -4,10 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profile_generation.analysis.slo import meets_limits
+from profile_generation.report.sections.traffic import tables
 from profile_generation.settings.objectives import Limit
+from profile_generation.store.schema.engine import EngineInfo
+from profile_generation.store.schema.run import Repeat, Run
 from profile_generation.worker.recorder import CANCELLED
 from tests.support.recordings import ns, recording, request
-from tests.support.simulated_queue import Queue, analysed
+from tests.support.simulated_queue import Batch, Queue, analysed
 from tests.support.traffic import settings_for, specs_for
 
 
@@ -71,6 +74,14 @@ def test_only_an_overloaded_queue_is_said_to_grow(rate, grows):
         assert Queue(4, noise=0.2, seed=seed).measure(spec).traffic.queue_growing is grows  # it serves 12/s
 
 
+def test_a_run_that_ends_while_the_batch_fills_claims_no_rate_and_no_stable_queue():
+    # The engine serves 449 a second at best. These 40 end at 1,500 a second, and none has waited.
+    (spec,) = specs_for(prompt_tokens=1, completion_tokens=16, rate=2000, num_prompts=40)
+    point = Batch(256, per_request_s=0.0001).measure(spec)
+    assert (point.traffic.achieved_rate, point.traffic.queue_growing) == (None, None)
+    assert all("too short" in point.sources[f"traffic.{name}"] for name in ("achieved_rate", "queue_growing"))
+
+
 def test_the_steady_window_counts_only_its_own_tokens():
     first = [request(start, [start + 100, start + 200], session=0) for start in (0, 200, 400)]
     second = [request(150, [300, 350], session=1), request(350, [450, 1000], session=1)]
@@ -101,3 +112,24 @@ def test_a_prefix_that_missed_the_cache_differs_from_one_unreported(facts, obser
 def test_reported_drafts_on_synthetic_prompts_are_warned_of():
     point = analysed(settings_for(), recording(request(0, [5], facts={"draft_tokens": 3})))
     assert (codes(point), point.traffic) == (["synthetic_prompts"], None)
+
+
+def test_a_shared_prefix_on_an_engine_whose_cache_is_off_is_warned_of():
+    repeat = Repeat(index=0, engine=EngineInfo(name="e", settings={"enable_prefix_caching": False}))
+    settings = settings_for(prompt_tokens=10, shared_prefix=5)
+    point = analysed(settings, recording(request(0, [5])), repeats=[repeat])
+    assert codes(point) == ["prefix_not_cached"] and "is off" in point.sources["traffic.observed_hit_rate"]
+
+
+def test_a_point_of_cancelled_requests_says_why_it_misses():
+    point = analysed(settings_for(slo="e2e.mean<=9s"), recording(request(0, [5], outcome=CANCELLED)))
+    assert (point.slo.met, codes(point)) == (False, ["slo_unmeasured"])
+    requests, _ = tables(Run(command="capacity", points=[point]))
+    assert dict(zip(requests.headers, requests.rows[0]))["cancelled"] == "1"
+
+
+@pytest.mark.parametrize(("cached", "sent_ms", "warned"), [(99, 0, True), (60, 0, False), (99, 1, False)])
+def test_rows_that_a_server_had_cached_are_warned_of_except_in_a_trace(cached, sent_ms, warned):
+    seen = request(0, [5], prompt_tokens=100, facts={"cached_tokens": cached}, sent_ns=ns(sent_ms))
+    point = analysed(settings_for("throughput", dataset="data.json"), recording(seen))
+    assert codes(point) == ["prompts_cached"] * warned

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profile_generation.errors import UsageError
+from profile_generation.model import files
 from profile_generation.model.tokenizer import load_tokenizer
 from profile_generation.plan.prompts import Prompts
 from profile_generation.plan.workload import phases
@@ -180,3 +181,28 @@ def test_a_data_set_is_warmed_up_with_other_prompts_and_can_take_a_prefix(tmp_pa
 def test_a_tokenizer_of_another_model_is_named(tmp_path):
     with pytest.raises(UsageError, match="--tokenizer"):
         phases_for("throughput", replace(READY, vocab_size=100), dataset=sharegpt(tmp_path))
+
+
+@pytest.mark.parametrize("backend", ["simulated", "my_engine:Engine", "openai"])
+def test_a_label_is_not_looked_up_on_the_hub(tmp_path, monkeypatch, backend):
+    asked = []
+    monkeypatch.setattr(files, "hub_answers", lambda model, name: asked.append(model))
+    for model in ("model", "team/label"):
+        phases_for("throughput", replace(READY, tokenizes=True), **RANDOM, model=model, backend=backend)
+    with pytest.raises(UsageError, match="--tokenizer"):
+        specs_for("throughput", dataset=sharegpt(tmp_path), model="model", tokenizer=None, backend=backend)
+    assert asked == []
+    specs_for(**ONE, model="team/real", backend="transformers")
+    assert asked == ["team/real"]
+
+
+@pytest.mark.parametrize("flags", [{"backend": "openai", "api": "chat"}, {"tokenizer": None}])
+def test_a_data_set_may_hold_ids_that_synthetic_prompts_never_use(tmp_path, flags):
+    ready = replace(READY, vocab_size=100)
+    planned = phases_for("throughput", ready, dataset=sharegpt(tmp_path), model=tiny_model(), **flags)
+    assert max(map(max, prompts_of(planned))) >= 100
+
+
+def test_a_timed_point_with_long_outputs_is_not_refused_for_its_own_supply():
+    (spec,) = specs_for(concurrency=2, prompt_tokens=1, completion_tokens=1_000_000, duration=5)
+    assert 8 <= spec.conversations < 100

@@ -2,10 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from profile_generation.plan.probes import Probes
 from profile_generation.plan.search import RATE_RESOLUTION, highest_concurrency, highest_rate
+from profile_generation.plan.shapes import rows_of
+from profile_generation.plan.spec import Variant
 from profile_generation.report.sections.capacity import capacity_tables
 from profile_generation.store.schema.run import Run
-from tests.support.simulated_queue import Queue, search
+from tests.support.simulated_queue import Batch, Queue, search
+from tests.support.traffic import settings_for, sharegpt
 
 SLO = "ttft.p99<=60ms"
 
@@ -50,7 +54,10 @@ def test_the_answer_is_where_the_objective_holds_and_carries_its_own_figures():
     best = points[capacity.point]
     assert (capacity.concurrency, capacity.outcome, capacity.binding) == (24, "found", SLO)
     assert (best.concurrency, points[capacity.missed_point].concurrency) == (24, 25)
-    assert capacity.cost_per_million_output_tokens == pytest.approx(2000 / best.metrics.output_tok_per_s)
+    # Two GPUs cost 0.002 a second, in which 24 slots make 8 tokens of each 9 every 0.33 s.
+    assert capacity.cost_per_million_output_tokens == pytest.approx(2000 / (24 * 8 / 0.33), rel=0.01)
+    assert capacity.cost_per_million_tokens == pytest.approx(2000 / (24 * 9 / 0.33), rel=0.01)
+    assert rows["throughput"].endswith("in the steady state")
     assert rows["answer"] == "concurrency 24" and rows["limited by"].startswith(SLO)
     assert min(spec.conversations for spec in queue.specs) == 200
     assert (
@@ -89,3 +96,34 @@ def test_noise_moves_the_answer_by_less_than_a_tenth():
         assert search(queue.measure, slo="ttft.p99<=400ms", seed=seed).concurrency == pytest.approx(
             42, rel=0.1
         )
+
+
+def test_a_search_reads_on_in_its_data_set_before_it_sends_a_prompt_again(tmp_path):
+    path = sharegpt(tmp_path, [(f"{n:04}", "7" * (4 + (n == 7))) for n in range(150)])
+    probes = Probes(
+        Variant(settings_for("capacity", dataset=path, slo=SLO, num_prompts=2, max_concurrency=2))
+    )
+    sized_for = probes.bounds()[-1].longest_request_tokens
+    specs = [probes.at_rate(rate, 1) for rate in range(1, 80)]
+    fresh = [spec for spec in specs if not spec.warnings]
+    texts = [row[0].text for spec in fresh for row in rows_of(spec, 0)]
+    assert len(set(texts)) == len(texts) >= 148
+    assert "prompts_reused" in dict(specs[-1].warnings)
+    assert {spec.longest_request_tokens for spec in specs} == {sized_for}
+
+
+@pytest.mark.parametrize("objective", ["tpot.mean<=74ms", "itl.mean<=74ms", "e2e.p50<=592ms"])
+def test_ramp_and_drain_do_not_flatter_a_mean_or_a_median(objective):
+    # A step takes 10 ms and 1 ms for each request, and there are 8.
+    assert search(Batch(256).measure, slo=objective).concurrency == 64
+
+
+def test_a_load_that_passed_and_then_missed_is_named_with_the_answer():
+    class Shrinking(Queue):
+        def measure(self, spec):
+            self.slots -= any(earlier.concurrency == spec.concurrency == 24 for earlier in self.specs)
+            return super().measure(spec)
+
+    capacity, _, _, notes = answer_of(Shrinking(24), slo=SLO)
+    assert capacity.concurrency == 23 and "missed when measured again: c24." in notes[0]
+    assert answer_of(Queue(24), slo=SLO)[3] == []

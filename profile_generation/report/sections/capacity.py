@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from profile_generation.analysis.capacity import sustained, why_missed
+from profile_generation.report.sections.memory import titled
 from profile_generation.report.table import Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity
@@ -22,10 +24,12 @@ def capacity_tables(run: Run) -> list[Table]:
     best, missed = points.get(capacity.point or ""), points.get(capacity.missed_point or "")
     rows = [["answer", _answer(capacity, missed)]]
     if missed:
-        rows.append(["limited by", f"{_cause(capacity, missed)} at {label(missed)}"])
+        rows.append(["limited by", f"{_cause(capacity.binding or '', missed)} at {label(missed)}"])
     if best:
-        tokens, requests = figure(best.metrics.output_tok_per_s), figure(best.metrics.requests_per_s)
-        rows.append(["throughput", f"{tokens} output tok/s, {requests} requests/s"])
+        rates = sustained(best)
+        tokens, requests = figure(rates.output_tok_per_s), figure(rates.requests_per_s)
+        window = "with ramp and drain" if rates is best.metrics else "in the steady state"
+        rows.append(["throughput", f"{tokens} output tok/s, {requests} requests/s, {window}"])
         rows += [
             [str(each), f"{figure(each.value_ms)} ms"] for each in (best.slo.objectives if best.slo else ())
         ]
@@ -43,8 +47,15 @@ def capacity_tables(run: Run) -> list[Table]:
     rows.append(["probes", str(len(run.points))])
     doubts = ("slo_few_samples", "slo_unmeasured", "prompts_reused")
     notes = [notice.message for notice in (best or missed or Point(id="")).warnings if notice.code in doubts]
-    simulated = any(point.simulated for point in run.points)
-    return [Table("Capacity" + " (simulated)" * simulated, ["", "result"], rows, notes)]
+    return [Table(titled("Capacity", run.points), ["", "result"], rows, notes + _wavering(run))]
+
+
+def _wavering(run: Run) -> list[str]:
+    measured = [point for point in run.points if point.status == "ok"]
+    passed = {label(point) for point in measured if not why_missed(point)}
+    both = [label(point) for point in measured if why_missed(point) and label(point) in passed]
+    remedy = "Longer probes (-n) or a quieter machine make the answer firmer."
+    return [f"Passed, then missed when measured again: {', '.join(both)}. {remedy}"] if both else []
 
 
 def _answer(capacity: Capacity, missed: Point | None) -> str:
@@ -62,8 +73,21 @@ def _answer(capacity: Capacity, missed: Point | None) -> str:
     return "none: even one session fails"
 
 
-def _cause(capacity: Capacity, missed: Point) -> str:
+def _cause(binding: str, missed: Point) -> str:
     for objective in missed.slo.objectives if missed.slo else ():
-        if str(objective) == capacity.binding:
+        if str(objective) == binding:
             return f"{objective}: {figure(objective.value_ms)} ms"
-    return _CAUSES.get(capacity.binding or "", f"a probe that {(capacity.binding or '').replace('_', ' ')}")
+    return _CAUSES.get(binding, f"a probe that {binding.replace('_', ' ')}")
+
+
+def probe_verdict(point: Point) -> str:
+    binding = why_missed(point)
+    return f"{label(point)} misses: {_cause(binding, point)}" if binding else f"{label(point)} passes"
+
+
+def last_word(run: Run) -> str:
+    """The answer once more, since the tables of many probes scroll it away."""
+    (table,) = capacity_tables(run)
+    said = {row[0]: row[1] for row in table.rows}
+    limit = f". Limited by {said['limited by']}" if "limited by" in said else ""
+    return f"{table.title}: {said['answer']}{limit}."

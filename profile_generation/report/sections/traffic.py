@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from profile_generation.report.sections.capacity import capacity_tables
+from profile_generation.report.sections.memory import titled
 from profile_generation.report.table import ABSENT, Column, Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 
@@ -43,7 +45,8 @@ COLUMNS = [
 
 def tables(run: Run) -> list[Table]:
     found = [_requests(run), _arrivals(run), _steady(run), _hits(run), _turns(run), _objectives(run)]
-    return [table for table in found if table.rows] + capacity_tables(run)
+    shown = [replace(table, title=titled(table.title, run.points)) for table in found if table.rows]
+    return shown + capacity_tables(run)
 
 
 def _figures(point: Point, *paths: str) -> list[str]:
@@ -61,11 +64,13 @@ def _count(value: int | None) -> str:
 
 
 def _reasons(points: list[Point], name: str, subject: str) -> list[str]:
-    return sorted({f"{subject}: {point.sources[name]}." for point in points if name in point.sources})
+    sources = {point.sources.get(name, "") for point in points}
+    return [f"{subject}: {each}." for each in sorted(sources) if each.startswith(("absent", "estimated"))]
 
 
 def _requests(run: Run) -> Table:
-    points = [point for point in run.points if point.traffic and run.command == "throughput"]
+    wanted = run.command == "throughput" or any(point.metrics.requests_cancelled for point in run.points)
+    points = [point for point in run.points if wanted and point.metrics.requests_ok is not None]
     counts = ("requests_ok", "requests_failed", "requests_cancelled", "peak_concurrency")
     rows = [
         [
@@ -99,6 +104,8 @@ def _arrivals(run: Run) -> Table:
     ]
     headers = ["point", "offered\n/s", "achieved\n/s", "send delay\np50 ms", "send delay\np99 ms"]
     notes = ["Latency counts from the scheduled time, so it includes the send delay."]
+    notes += _reasons(run.points, "traffic.achieved_rate", "Achieved")
+    notes += _reasons(run.points, "traffic.queue_growing", "Queue")
     return Table("Arrivals", [*headers, "most in\nflight", "queue\ngrows"], rows, notes)
 
 
