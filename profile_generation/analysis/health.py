@@ -32,7 +32,9 @@ def annotate(point: Point, evidence: Evidence) -> None:
     throttled = (
         _throttled(w, column) for w in windows(evidence) for column in range(len(w.samples.gpu_uuid))
     )
-    drifted = (_drift(point, recording) for recording in evidence.recordings)
+    # Staggered sessions ramp up and drain, and turns grow, so their rounds differ by design.
+    has_rounds = not evidence.settings.stagger and evidence.settings.turns == 1
+    drifted = (_drift(point, recording) for recording in evidence.recordings if has_rounds)
     found = (
         next(filter(None, throttled), None),
         _full_cache(point, evidence.recordings),

@@ -67,9 +67,8 @@ def _range(found: Distribution) -> str:
 def _summary(run: Run, point: Point, metrics: Metrics) -> list[str]:
     """Under the names that upstream's script prints."""
     itl, ok = metrics.itl_ms, metrics.requests_ok or 1
-    rounds = (
-        f", test_round: {run.settings['test_round']}" if run.command == "sweep" and point.rate is None else ""
-    )
+    is_open_ended = point.rate or run.settings.get("num_prompts") or run.settings.get("duration")
+    rounds = f", test_round: {run.settings['test_round']}" * (run.command == "sweep" and not is_open_ended)
     estimate, rates = (
         " (estimated)" * estimated(point, "metrics", name) for name in ("itl_ms", "output_tok_per_s")
     )

@@ -66,7 +66,7 @@ def auto_backend(interpreter: Interpreter) -> tuple[str, str]:
 
 def gpus_needed(settings: Settings) -> int:
     """The cards to set aside for one worker. Once it has loaded, the engine says which it really uses."""
-    options = settings.engine_flags() | settings.engine_option
+    options = settings.asked_options()
     if options.get("device") == "cpu" or (settings.uses_server and settings.server_cmd is None):
         return 0
     tp, dp, cp, ep = (option_count(options, name) for name in ("tp", "dp", "cp", "ep"))
@@ -142,8 +142,14 @@ def _check_transformers(settings: Settings, interpreter: Interpreter, chosen_by_
     subject = "--backend transformers"
     if not chosen_by_user:
         subject = f"--backend auto takes transformers ({auto_backend(interpreter)[1]}), which"
-    other = " lmdeploy's engines are --backend turbomind and pytorch." if "lmdeploy" in packages else ""
-    command = _install_command(settings, interpreter, "transformers", f"'transformers>={wanted}' torch")
+    other, needed = "", f"'transformers>={wanted}' torch"
+    command = _install_command(settings, interpreter, "transformers", needed)
+    if "lmdeploy" in packages:
+        other = (
+            " lmdeploy's engines are --backend turbomind and pytorch. A newer transformers can break this"
+            " lmdeploy, so install that elsewhere and add --python hf/bin/python."
+        )
+        command = f"python -m venv hf && hf/bin/pip install {needed}"
     raise _NotInstalled(
         f"{subject} cannot run: in {interpreter.executable}, {problem}.{other} Run: {command}"
     )
@@ -186,7 +192,7 @@ def _check_trace(settings: Settings, install: LmdeployInstall | None) -> None:
         raise UsageError("--torch-trace: the simulated engine runs no torch operators. Leave it out.")
     if install is None:
         return
-    if option_count(settings.engine_flags() | settings.engine_option, "dp") > 1:
+    if option_count(settings.asked_options(), "dp") > 1:
         raise UsageError(
             "--torch-trace: lmdeploy writes no trace at shutdown with --dp above 1. Leave one out."
         )

@@ -25,10 +25,6 @@ from profile_generation.worker.engines.lmdeploy.releases import parse_release
 #: From this release on, the `pynvml` distribution has no module of that name, and depends on nvidia-ml-py.
 _HARMLESS_PYNVML = (12, 0)
 _OLDEST_NVIDIA_ML_PY = (12, 535)
-_SEPARATE_ENVIRONMENT = (
-    "make a GPU visible. Or, since a newer transformers can break this lmdeploy, install that elsewhere: "
-    "python -m venv hf && hf/bin/pip install transformers torch, then --python hf/bin/python"
-)
 
 
 def examine(model: str | None, python: str | None) -> Iterator[Check]:
@@ -38,7 +34,7 @@ def examine(model: str | None, python: str | None) -> Iterator[Check]:
         yield Check("worker", f"Python {worker.version} at {worker.executable}")
     yield from _engines(worker, gpus)
     backend, reason = auto_backend(worker)
-    yield from _auto(backend, reason, python, worker)
+    yield from _auto(backend, reason, python)
     yield nvml_binding(own)
     yield from host.gpus(gpus)
     yield from (host.descriptors(), host.shared_memory(), host.processors(quota_cores(quota_statistics())))
@@ -68,15 +64,13 @@ def _engines(worker: Interpreter, gpus: Survey) -> Iterator[Check]:
         yield Check("plug-in", f"--backend {name} is {target}")
 
 
-def _auto(backend: str, reason: str, python: str | None, worker: Interpreter) -> Iterator[Check]:
+def _auto(backend: str, reason: str, python: str | None) -> Iterator[Check]:
     """Asks the checks that a sweep starts with, so that the two cannot disagree."""
     text = f"takes {backend}: {reason}"
     try:
         variant = resolve(Variant(make_settings("sweep", {"backend": backend, "python": python})))
     except UsageError as error:
         problem, _, remedy = str(error).partition(" Run: ")
-        if backend == "transformers" and "lmdeploy" in worker.packages:
-            remedy = _SEPARATE_ENVIRONMENT
         yield Check(
             "auto", f"{text}. {problem}" if remedy else f"{text}, which cannot run", remedy or problem
         )

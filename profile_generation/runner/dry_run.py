@@ -17,7 +17,7 @@ from profile_generation.runner import prediction as rules
 from profile_generation.runner.backends import gpus_needed
 from profile_generation.runner.gpus import chosen_gpus
 from profile_generation.runner.prediction import Prediction, Room, predict
-from profile_generation.runner.sizing import asked_options, engine_options, model_loads
+from profile_generation.runner.sizing import engine_options, model_loads
 from profile_generation.settings.secrets import redact
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.run import Point
@@ -67,7 +67,7 @@ def _engine(own: list[PointSpec], specs: list[PointSpec], look: Callable[[], Sur
 
 
 def _room(settings: Settings, look: Callable[[], Survey]) -> Room | None:
-    asked = asked_options(settings)
+    asked = settings.asked_options()
     device = asked.get("device", asked.get("device_type"))
     count, on_cpu = gpus_needed(settings), device == "cpu"
     if settings.gpu_memory and not on_cpu:

@@ -132,7 +132,7 @@ def _problem(settings: Settings, name: str, value: object, install: LmdeployInst
 
 def _lone_rank(settings: Settings) -> str | None:
     """lmdeploy raises this itself, but only after it has started Ray, and again for every point."""
-    options = settings.engine_flags() | settings.engine_option
+    options = settings.asked_options()
     tp, dp, ep = (option_count(options, name) for name in ("tp", "dp", "ep"))
     if dp == 1 or max(tp, ep) == 1 or "LMDEPLOY_DP_MASTER_ADDR" in os.environ:
         return None
@@ -214,7 +214,7 @@ def _check_options(settings: Settings, install: LmdeployInstall | None) -> None:
 
 
 def _check_pytorch(settings: Settings) -> list[tuple[str, str]]:
-    options = settings.engine_flags() | settings.engine_option
+    options = settings.asked_options()
     if "speculative_algorithm" not in options:
         for name in options:
             if name.startswith("speculative_"):

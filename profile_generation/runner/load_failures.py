@@ -22,7 +22,7 @@ class LoadFailures:
         variant, line = repr(spec.varied), error.splitlines()[0] if error else ""
         # Pids, sizes and addresses differ between two occurrences of one failure.
         failure = re.sub(r"0x[0-9a-f]+|\d+", "#", line)
-        if failure and self._last.get(variant) == failure:
+        if failure and self._last.get(variant) == failure and variant not in self._given_up:
             self._given_up[variant] = f"not run, because loading failed twice in the same way: {line}"
             note(
                 "The same load failure twice: this engine's other points are left out. Mend it, then use --resume."

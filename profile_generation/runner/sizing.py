@@ -7,16 +7,10 @@ from typing import Any
 
 from profile_generation.plan.spec import PointSpec
 from profile_generation.runner.engine_flags import option_count
-from profile_generation.settings.settings import Settings
 from profile_generation.worker.engines.options import BLOCK_TOKENS
 
 #: lmdeploy wants two tokens to spare, and one release of its PyTorch engine a cache block as well.
 SPARE_TOKENS = 2
-
-
-def asked_options(settings: Settings) -> dict[str, Any]:
-    """What the user set, whether by a flag or by `--engine-option`."""
-    return settings.engine_flags() | settings.engine_option
 
 
 def block_tokens(options: Mapping[str, Any]) -> int:
@@ -27,12 +21,12 @@ def block_tokens(options: Mapping[str, Any]) -> int:
 
 def context_tokens(spec: PointSpec) -> int:
     """The context in which the point's longest request is sure to fit."""
-    return spec.longest_request_tokens + block_tokens(asked_options(spec.settings)) + SPARE_TOKENS
+    return spec.longest_request_tokens + block_tokens(spec.settings.asked_options()) + SPARE_TOKENS
 
 
 def engine_options(spec: PointSpec, specs: Sequence[PointSpec]) -> dict[str, Any]:
     """Unless the user sets them, batch size and context fit the largest of `specs`, so all rows describe one engine."""
-    settings, asked = spec.settings, asked_options(spec.settings)
+    settings, asked = spec.settings, spec.settings.asked_options()
     longest_tokens = max(map(context_tokens, specs))
     sessions = max(each.most_sessions for each in specs)
     if settings.command == "throughput" and settings.backend == "turbomind":

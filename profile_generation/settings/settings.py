@@ -53,6 +53,10 @@ class Settings(
         """The engine flags that the user set, in snake_case."""
         return {name: getattr(self, name) for name in ENGINE_FLAGS if name in self.given}
 
+    def asked_options(self) -> dict[str, Any]:
+        """What the user set for the engine, whether by a flag or by `--engine-option`."""
+        return self.engine_flags() | self.engine_option
+
 
 OPTIONS = options_of(Settings)
 ENGINE_FLAGS = tuple(options_of(EngineOptions))

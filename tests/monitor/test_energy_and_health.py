@@ -122,3 +122,4 @@ def test_rounds_drift_when_they_move_one_way_and_far(gaps_ms, words):
     found = warnings(analysed((recording(*rounds), None), concurrency=2))
     assert words in found["rounds_drift"] if words else found == {}
     assert warnings(analysed((recording(*rounds), None), concurrency=2, rate=5.0)) == {}
+    assert warnings(analysed((recording(*rounds), None), concurrency=2, settings={"stagger": 1})) == {}

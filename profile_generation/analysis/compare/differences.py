@@ -117,10 +117,10 @@ class _View:
         return "simulated" if self.point.simulated else "real"
 
     def disturbances(self) -> str:
-        return (
-            ", ".join(sorted({each.code for each in self.point.warnings if each.code in _DISTURBED}))
-            or "none"
-        )
+        found = {each.code for each in self.point.warnings if each.code in _DISTURBED}
+        if any(repeat.host_shared for repeat in self.point.repeats):
+            found.add("host_shared")
+        return ", ".join(sorted(found)) or "none"
 
     def others(self) -> dict[str, Any]:
         engine, hardware = self.point.engine, self.run.environment.hardware

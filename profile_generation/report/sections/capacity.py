@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from profile_generation.analysis.capacity import sustained, why_missed
-from profile_generation.report.sections.memory import titled
+from profile_generation.report.marks import titled
 from profile_generation.report.table import Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity

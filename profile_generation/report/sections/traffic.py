@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from profile_generation.report.marks import titled
 from profile_generation.report.sections.capacity import capacity_tables
-from profile_generation.report.sections.memory import titled
 from profile_generation.report.table import ABSENT, Column, Table, figure, label
 from profile_generation.store.schema.run import Point, Run
 
