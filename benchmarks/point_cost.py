@@ -13,7 +13,9 @@ FEW, MANY = 2, 22
 
 def sweep_s(points, with_gpu):
     with tempfile.TemporaryDirectory() as folder:
-        env = Driver.create(Path(folder), count=8).env if with_gpu else None
+        env = Driver.create(Path(folder), count=8).env if with_gpu else {}
+        # An installed copy has bytecode. Without it, every child would compile our source again.
+        env |= {"PYTHONDONTWRITEBYTECODE": ""}
         options = ["step_ms=0"] if with_gpu else ["step_ms=0", "prefill_ms=0"]
         engine = [
             "--backend",
@@ -27,6 +29,7 @@ def sweep_s(points, with_gpu):
 
 
 def main():
+    sweep_s(1, with_gpu=True)  # writes that bytecode
     for name, with_gpu in (("no GPU", False), ("eight stand-in GPUs", True)):
         cost_s = (sweep_s(MANY, with_gpu) - sweep_s(FEW, with_gpu)) / (MANY - FEW)
         print(f"{name:20} {cost_s:.3f} s a point   1/{UPSTREAM_PAUSE_S / cost_s:.0f} of upstream's pause")

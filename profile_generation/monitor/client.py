@@ -27,7 +27,7 @@ _owed_levels: dict[str, int] = {}
 
 
 class Monitor:
-    """Watches `trees[0]`, and kills all `trees` if this process dies. Make it before they start.
+    """Watches `trees[0]`, and kills all `trees` if this process dies. Make it before they load anything.
 
     `gpus` are the UUIDs that the engine may use: None for the visible ones. `external` says that the
     engine is a server on exactly those GPUs, which we did not start.

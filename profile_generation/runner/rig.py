@@ -70,6 +70,9 @@ class Rig:
             # A server that we did not start is on no GPU of ours, unless --gpus says so.
             remote = settings.uses_server and not settings.server_cmd
             gpus = (job.gpus or ()) if remote else job.gpus
+            # A bare interpreter takes no GPU memory and ends with our socket, so it needs no monitor yet.
+            if not settings.worker_prefix:
+                self.session.launch()
             self.monitor = Monitor(trees, gpus, job.folder / LOG_FILE, external=remote)
         began_s = time.monotonic()
         if settings.server_cmd:

@@ -60,7 +60,9 @@ class Session:
         self._channel = Channel(ours)
 
     def launch(self) -> None:
-        """Start the interpreter, which loads nothing before `start`."""
+        """Start the interpreter, which loads nothing before `start`. A second call does nothing."""
+        if self._process:
+            return
         command = [*shlex.split(self._settings.worker_prefix or ""), self._settings.python or sys.executable]
         try:
             with interrupts.shielded(), self._theirs:
@@ -78,8 +80,7 @@ class Session:
             raise Stopped("failed", f"cannot start {command[0]}: {error.strerror}.") from None
 
     def start(self) -> Ready:
-        if self._process is None:
-            self.launch()
+        self.launch()
         self._send(self._load)
         began_s = working_s = time.monotonic()
         limit_s = self._settings.load_timeout
