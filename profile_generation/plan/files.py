@@ -76,3 +76,5 @@ def _check_replay(s: Settings) -> None:
         + " stagger" * bool(s.stagger),
         f"has no effect on a timed trace: {s.dataset} gives the times and lengths. Leave it out",
     )
+    if not (s.uses_server or s.prompt_source):
+        refuse(s, "tokenizer", "has no effect on a timed trace, which holds no text. Add --prompt-source")

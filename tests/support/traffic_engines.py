@@ -81,3 +81,17 @@ class Limited:
         for _ in range(request.max_new_tokens):
             await asyncio.sleep(0.001)
             yield 1
+
+
+class ColdStart:
+    """Its first request of each shape is unlike the others: one chunk holds all its tokens."""
+
+    vocab_size = 512
+
+    def __init__(self, model, options):
+        self.warm = set()
+
+    def stream_infer(self, request):
+        shape = len(request.prompt_ids), request.max_new_tokens
+        yield from [1] * shape[1] if shape in self.warm else [shape[1]]
+        self.warm.add(shape)

@@ -185,3 +185,10 @@ def test_a_search_without_an_answer_exits_3(tmp_path):
         *["capacity", "m", "--backend", "simulated", "-ct", "1", "-n", "2", "--slo", "ttft.mean<=1ms"],
     )
     assert done.status == 3 and "even one session fails" in done.output
+
+
+@pytest.mark.parametrize(("warmup", "gaps"), [(1, 3 * 5), (0, 2 * 5)])
+def test_the_first_request_of_a_shape_falls_in_the_warmup(tmp_path, warmup, gaps):
+    flags = ("--backend", f"{ENGINES}:ColdStart", "--reuse-engine", "-c", 1, "-pt", 4, 9, "-ct", 6, 6)
+    found = [point["metrics"] for point in measure(tmp_path, "m", *flags, "-w", warmup).points]
+    assert [(each["output_tokens"], each["chunk_gap_ms"]["count"]) for each in found] == [(18, gaps)] * 2

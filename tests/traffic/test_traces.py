@@ -62,6 +62,8 @@ def test_a_bad_row_is_named_by_its_line(tmp_path):
 def test_flags_that_the_file_would_override_are_refused(tmp_path):
     with pytest.raises(UsageError, match="--rate has no effect on a timed trace"):
         schedule(azure(tmp_path), rate=3)
+    with pytest.raises(UsageError, match="--tokenizer has no effect on a timed trace"):
+        schedule(azure(tmp_path), tokenizer=str(tmp_path))
     with pytest.raises(UsageError, match="--replay-speed needs a timed trace"):
         schedule(sharegpt(tmp_path), replay_speed=2)
 
