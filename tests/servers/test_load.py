@@ -2,6 +2,7 @@
 
 import itertools
 import resource
+import socket
 import subprocess
 import sys
 import threading
@@ -262,3 +263,50 @@ def test_the_limit_on_open_files_is_raised_or_named(tmp_path, monkeypatch, hard,
         done = measure(tmp_path, MODEL, "--url", server.url, "-c", 150, "-pt", 4, "-ct", 3, "-tr", 1, "-w", 0)
     assert done.status == status, done.output
     assert "ulimit -Hn" in done.output if status else done.points[0]["metrics"]["requests_ok"] == 150
+
+
+def test_a_token_that_waits_to_be_read_or_parsed_is_no_stall():
+    held, written = threading.Event(), threading.Event()
+
+    def script(_):
+        yield text()
+        assert held.wait(60)
+        yield text() * 4 + text("", "length") + DONE
+        written.set()
+
+    with ScriptedServer(script) as server, driver_for(server.url) as driver:
+        driver._load.stall_timeout_s = 0.2
+        pool, end_silent = driver._pool, driver._pool._end_silent
+
+        def check_late(_, timeout_s):
+            if any(connection.exchange.reply.events for connection in pool._busy):
+                held.set()
+                assert written.wait(60)
+                time.sleep(timeout_s)
+                end_silent(time.monotonic_ns(), timeout_s)
+
+        pool._end_silent = check_late
+        assert causes(run(driver, 1)) == [""]
+
+
+def hang_up_on_idle_connections(driver):
+    """To the client, as if the server had closed them."""
+    for connection in driver._pool._idle:
+        connection._socket.shutdown(socket.SHUT_RD)
+
+
+def test_a_request_that_is_due_avoids_a_connection_whose_close_was_just_read():
+    with ScriptedServer() as server, driver_for(server.url) as driver:
+        prepare = driver._pool.prepare
+        driver._pool.prepare = lambda count: (prepare(count), hang_up_on_idle_connections(driver))
+        (record,) = run(driver, 1).done
+    assert (record.error, "resent" in record.facts, len(server.measured)) == ("", False, 1)
+
+
+def test_every_connection_that_closed_between_plans_is_replaced_before_the_clock(monkeypatch):
+    monkeypatch.setattr("profile_generation.worker.engines.openai.loop._BATCH", 4)
+    with ScriptedServer() as server, driver_for(server.url) as driver:
+        driver._pool.prepare(10)
+        hang_up_on_idle_connections(driver)
+        driver._pool.prepare(10)
+        assert len(driver._pool._idle) == 10

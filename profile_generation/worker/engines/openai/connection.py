@@ -122,13 +122,18 @@ class Connection:
         if lag_ns > loop.lag_ns and self.exchange:
             loop.lag_ns = lag_ns
         if not self._unparsed:
-            loop.backlog.append(self._parse_all)
+            loop.backlog.append(self.parse_all)
         self._unparsed.append((data, time_ns, lag_ns, loop.lag_ns))
         loop.backlog_bytes += len(data) + _ENTRY_BYTES
         if not data or data.endswith(_LAST_CHUNK):  # out of turn: the slot's next request waits for it
-            loop.call_at(time_ns, self._parse_all)
+            loop.call_at(time_ns, self.parse_all)
 
-    def _parse_all(self) -> None:
+    def catch_up(self) -> None:
+        """Read and parse out of turn. That may end the exchange."""
+        self._read()
+        self.parse_all()
+
+    def parse_all(self) -> None:
         reads, self._unparsed = self._unparsed, []
         for data, time_ns, lag_ns, recent_lag_ns in reads:
             self._loop.backlog_bytes -= len(data) + _ENTRY_BYTES

@@ -69,12 +69,13 @@ class Pool:
                 self._dial()
 
     def submit(self, exchange: Exchange) -> None:
-        if self._idle:
+        while self._idle:
             connection = next(iter(self._idle))
-            del self._idle[connection]
-            self._send(connection, exchange)
-        else:
-            self._await_connection(exchange)
+            connection.parse_all()  # we may have read its close already
+            if connection.is_open:
+                del self._idle[connection]
+                return self._send(connection, exchange)
+        self._await_connection(exchange)
 
     def watch(self, stall_timeout_s: float | None) -> None:
         """For the next `loop.run`: fail what does not connect, or goes silent after its first token."""
@@ -127,7 +128,7 @@ class Pool:
 
     def _pause(self, duration_ns: int) -> None:
         over: list[bool] = []
-        self.loop.call_at(monotonic_ns() + duration_ns, lambda: over.append(True))
+        self.loop.check_at(monotonic_ns() + duration_ns, lambda: over.append(True))
         self.loop.run(lambda: over)
 
     def _await_connection(self, exchange: Exchange) -> None:
@@ -195,11 +196,16 @@ class Pool:
         exchange.ended(end_ns)
 
     def _end_silent(self, now_ns: int, timeout_s: float) -> None:
-        for connection in list(self._busy):
+        def is_silent(connection: Connection) -> bool:
+            times_ns = connection.exchange.reply.record.times_ns if connection.exchange else None
+            return bool(times_ns and now_ns - times_ns[-1] >= timeout_s * 1e9)
+
+        for connection in list(filter(is_silent, self._busy)):
+            connection.catch_up()  # the delay may be ours
+            if not is_silent(connection):
+                continue
             assert connection.exchange is not None
             reply = connection.exchange.reply
-            if not reply.record.times_ns or now_ns - reply.record.times_ns[-1] < timeout_s * 1e9:
-                continue
             if reply.finish_reason:
                 connection.end(complete=False)
             else:
