@@ -23,7 +23,7 @@ def table(mode: str, steps: list[Step], gap_ms: float, tolerance: float) -> Tabl
         f"Errors are our figure minus the reference's own. Trusted: each within {tolerance * 100:g}%, "
         f"with {LEAST_DELIVERED:.0%} of the load delivered. The reference shares this machine's cores."
     ]
-    notes += [f"At {step.streams:,} streams: {step.doubt}." for step in steps if step.doubt]
+    notes += [f"At {step.streams:,} streams: {step.doubt.rstrip('.')}." for step in steps if step.doubt]
     title = f"Our error {_TITLES[mode]}, at {gap_ms:g} ms a token (simulated load)"
     return Table(title, headers, [_row(step) for step in steps], [*notes, verdict(steps)])
 
@@ -32,7 +32,7 @@ def verdict(steps: list[Step]) -> str:
     best = next((step for step in reversed(steps) if step.doubt is None), None)
     if best is None or best.true is None:
         return "No load could be trusted. If other programs were busy, run it again when they are not."
-    more = " The ceiling is higher: raise --max-concurrency to find it." if best is steps[-1] else ""
+    more = " The ceiling may be higher: raise --max-concurrency." if best is steps[-1] else ""
     rate = figure(best.true.output_tok_per_s)
     return f"Highest trusted load: {best.streams:,} streams, {rate} tokens/s.{more}"
 

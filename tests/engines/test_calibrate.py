@@ -97,7 +97,7 @@ def test_a_step_is_trusted_only_if_every_figure_is_and_the_load_was_delivered():
 
 
 def test_the_verdict_names_the_highest_trusted_load():
-    good, failed = step([50, 100, 150]), Step(64, "did not run: no threads")
+    good, failed = step([50, 100, 150]), Step(64, "did not run: no threads.")
     assert verdict([good, failed]) == "Highest trusted load: 8 streams, 20.0 tokens/s."
     assert "raise --max-concurrency" in verdict([good])
     assert verdict([failed]).startswith("No load")
