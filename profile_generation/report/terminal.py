@@ -68,7 +68,8 @@ def _summary(run: Run, point: Point, metrics: Metrics) -> list[str]:
     """Under the names that upstream's script prints."""
     itl, ok = metrics.itl_ms, metrics.requests_ok or 1
     is_open_ended = point.rate or run.settings.get("num_prompts") or run.settings.get("duration")
-    rounds = f", test_round: {run.settings['test_round']}" * (run.command == "sweep" and not is_open_ended)
+    has_rounds = run.command == "sweep" and not is_open_ended
+    rounds = f", test_round: {run.settings['test_round']}" if has_rounds else ""
     estimate, rates = (
         " (estimated)" * estimated(point, "metrics", name) for name in ("itl_ms", "output_tok_per_s")
     )
