@@ -35,9 +35,10 @@ def variant_overrides(raw: Mapping[str, Any], command: str) -> dict[str, Any]:
 def _axis(key: str, raw: object, settings: Settings) -> tuple[str, list[Any]]:
     name = setting_name(key)
     if name is not None and name not in _AXES:
+        other = ", or under 'variants' in a config file" if name in _NAMED_ONLY else ""
         raise UsageError(
             f"--vary {key}: only engine flags and options, sampling, backend, python, model and api can vary. "
-            f"Give {flag(name)} directly, or under 'variants' in a config file."
+            f"Give {flag(name)} directly{other}."
         )
     if name in settings.given - {"model"} or key in settings.engine_option:
         raise UsageError(f"{key} is both set and varied. Leave one of the two out.")

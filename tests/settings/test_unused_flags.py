@@ -5,6 +5,9 @@ import sys
 import pytest
 
 from profile_generation.cli.main import main
+from profile_generation.errors import UsageError
+from profile_generation.settings.settings import make_settings
+from profile_generation.settings.variants import expand
 from tests.support.command import measure
 from tests.support.engines import grid
 from tests.support.nvml import Driver
@@ -79,3 +82,10 @@ def test_a_point_on_the_cpu_waits_for_no_card(tmp_path):
 
     assert done.status == 0, done.output
     assert [row["assigned_gpus"] for row in done.rows] == ["", "0"]
+
+
+@pytest.mark.parametrize(("key", "advice"), [("seed", "directly."), ("tokenizer", "in a config file.")])
+def test_what_cannot_vary_is_sent_to_variants_only_if_they_take_it(key, advice):
+    with pytest.raises(UsageError) as caught:
+        expand(make_settings("sweep", {"model": "m", "vary": {key: "1,2"}}))
+    assert str(caught.value).endswith(advice)
