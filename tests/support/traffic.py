@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 from profile_generation.plan.points import plan_points
 from profile_generation.plan.spec import Variant
@@ -32,7 +33,8 @@ def sharegpt(folder, conversations=PAIRS):
 
 
 def settings_for(command="sweep", **flags):
-    if flags.get("dataset") or flags.get("prompt_source"):
+    """A data file gets the tiny tokenizer, unless it is called `trace`."""
+    if any(flags.get(name) and Path(flags[name]).name != "trace" for name in ("dataset", "prompt_source")):
         flags.setdefault("tokenizer", tiny_model())
     settings = make_settings(command, {"model": "m", "backend": "simulated", **flags})
     check_traffic(settings)
