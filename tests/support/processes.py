@@ -20,23 +20,36 @@ def wait_until(condition, limit_s=120):
     return found
 
 
-class Background:
-    """A tag in the environment marks all its descendants, independently of how the product tracks them."""
+class Tag:
+    """Marks a process and all its descendants, independently of how the product tracks them."""
 
-    def __init__(self, cwd, *arguments, **popen):
-        self._tag = secrets.token_hex(8)
-        popen = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **popen}
-        command = command_line(*arguments, "--out", "run")
-        self.process = subprocess.Popen(command, cwd=cwd, env=environment({_TAG: self._tag}), **popen)
+    def __init__(self):
+        self.env = {_TAG: secrets.token_hex(8)}
 
-    def family(self, word=""):
-        """Its living processes, with `word` in their command line."""
+    def processes(self, word=""):
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get(_TAG) == self._tag and word in " ".join(process.cmdline()):
+                if process.environ().get(_TAG) == self.env[_TAG] and word in " ".join(process.cmdline()):
                     found.append(process)
         return found
+
+    def kill_all(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+class Background:
+    def __init__(self, cwd, *arguments, **popen):
+        self._tag = Tag()
+        popen = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **popen}
+        command = command_line(*arguments, "--out", "run")
+        self.process = subprocess.Popen(command, cwd=cwd, env=environment(self._tag.env), **popen)
+
+    def family(self, word=""):
+        """Its living processes, with `word` in their command line."""
+        return self._tag.processes(word)
 
     def workers(self):
         return self.family("boot.py")
@@ -50,6 +63,4 @@ class Background:
     def __exit__(self, *_):
         self.process.kill()
         self.process.communicate()
-        for process in self.family():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        self._tag.kill_all()

@@ -8,7 +8,6 @@ import contextlib
 import http.server
 import json
 import os
-import secrets
 import shutil
 import socket
 import subprocess
@@ -17,11 +16,9 @@ import tempfile
 import threading
 from pathlib import Path
 
-import psutil
-
 from tests.support.command import ROOT, Finished, command_line, environment
+from tests.support.processes import Tag
 
-_TAG = "PROFILE_GENERATION_TEST_CLUSTER"
 _IS_ROOT = os.geteuid() == 0
 _UNSHARE = ["unshare", "--net", *([] if _IS_ROOT else ["--map-root-user"])]
 _UNSHARE += ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"]
@@ -43,9 +40,9 @@ class RayCluster:
     def __init__(self):
         # Short, since Ray's sockets are in it.
         self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
-        self._tag = secrets.token_hex(8)
+        self._tag = Tag()
         self._env = {
-            _TAG: self._tag,
+            **self._tag.env,
             "HOME": str(self.folder),  # Ray keeps its token there
             "HF_HUB_OFFLINE": "1",  # or the hub's client tries again for half a minute
             "RAY_TMPDIR": str(self.folder),
@@ -99,19 +96,12 @@ class RayCluster:
 
     def processes(self, word=""):
         """Those of the cluster and its sweeps, with `word` in their command line."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(_TAG) == self._tag and word in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+        return self._tag.processes(word)
 
     def close(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._host.communicate(timeout=60)
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        self._tag.kill_all()
         self._host.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
