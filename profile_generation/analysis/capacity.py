@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from profile_generation.analysis.cost import cost_of, gpus_of, replicas, sustained
 from profile_generation.settings.settings import Settings
-from profile_generation.store.schema.latency import Metrics
+from profile_generation.store.schema.inputs import inputs_of
 from profile_generation.store.schema.run import Point
-from profile_generation.store.schema.traffic import Capacity, Steady, Traffic
+from profile_generation.store.schema.traffic import Capacity, Traffic
+
+__all__ = ["conclude", "sustained", "why_missed"]
 
 
 def why_missed(point: Point) -> str | None:
@@ -31,27 +34,22 @@ def conclude(settings: Settings, probes: list[Point], found: bool) -> Capacity:
             capacity.replay_speed, capacity.rate = best.replay_speed, (best.traffic or Traffic()).offered_rate
         elif best.rate is None:
             capacity.concurrency = best.concurrency
-        _price(capacity, settings, best)
+        _size(capacity, settings, best)
     if missed:
         # Each miss lowers the ceiling, so the last is the nearest.
         capacity.missed_point, capacity.binding = missed[-1].id, why_missed(missed[-1])
     return capacity
 
 
-def sustained(point: Point) -> Steady | Metrics:
-    """The rates that a probe could keep up: the steady window's, as ramp and drain may be a quarter of it.
-    If its sessions start together, they are the whole probe's, since the window would omit one prefill."""
-    traffic = point.traffic
-    steady = traffic.steady if traffic and not traffic.opening_burst else None
-    return steady if steady and steady.requests_per_s else point.metrics
-
-
-def _price(capacity: Capacity, settings: Settings, point: Point) -> None:
-    output, m = sustained(point).output_tok_per_s, point.metrics
-    if settings.gpu_hour_price and output and m.output_tokens:
-        total = output * (1 + (m.input_tokens or 0) / m.output_tokens)
-        seen = len(point.memory.gpus) or len(point.engine.gpu_uuids or () if point.engine else ())
-        capacity.gpus = seen or settings.tp
-        cost_per_s = settings.gpu_hour_price * capacity.gpus / 3600
-        capacity.cost_per_million_output_tokens = cost_per_s / output * 1e6
-        capacity.cost_per_million_tokens = cost_per_s / total * 1e6
+def _size(capacity: Capacity, settings: Settings, point: Point) -> None:
+    """Add the GPUs, cost and replicas at the answer, which is `point`."""
+    inputs = inputs_of(settings)
+    capacity.gpus, capacity.gpus_source = gpus_of(point, inputs)
+    if cost := cost_of(point, inputs):
+        capacity.cost_per_million_output_tokens = cost.cost_per_million_output_tokens
+        capacity.cost_per_million_tokens = cost.cost_per_million_tokens
+    elif capacity.gpus_source == "unknown":
+        capacity.gpus = None
+    rate = capacity.rate or (sustained(point).requests_per_s or 0) / settings.turns
+    if settings.target_rate and rate:
+        capacity.replicas = replicas(settings.target_rate, rate)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from profile_generation.analysis import (
     answer,
     client,
+    cost,
     energy,
     engine_facts,
     explain,
@@ -42,7 +43,20 @@ from profile_generation.store.schema.run import Notice, Point, Repeat, Run
 from profile_generation.workload.datasets.fields import field_name
 from profile_generation.workload.key import axes
 
-_TOPICS = (memory, energy, engine_facts, health, client, images, answer, traffic, groups, explain, repeats)
+_TOPICS = (
+    memory,
+    energy,
+    engine_facts,
+    health,
+    client,
+    images,
+    answer,
+    traffic,
+    cost,
+    groups,
+    explain,
+    repeats,
+)
 #: The fields of a point, besides its key, that analysis does not compute.
 _KEPT = ("id", "inputs", "backend", "max_batch_size", "session_len", "repeats")
 

@@ -23,6 +23,7 @@ def check_variants(settings: Settings, variants: Sequence[Settings]) -> None:
         check_placement(each)
     _check_overridden(settings, variants)
     _check_gpu_flags(variants)
+    _check_server_gpus(variants)
 
 
 def check_settings(settings: Settings) -> None:
@@ -128,6 +129,14 @@ def _check_gpu_flags(variants: Sequence[Settings]) -> None:
     if (settings.gpus or settings.wait_for_idle) and not any(map(may_use_gpus, variants)):
         asked = "--gpus" if settings.gpus else "--wait-for-idle"
         raise UsageError(f"{asked} has no use here, since no point runs on an NVIDIA GPU. Leave it out.")
+
+
+def _check_server_gpus(variants: Sequence[Settings]) -> None:
+    stated = [each for each in variants if each.server_gpus]
+    if stated and not any(each.uses_server for each in stated):
+        raise UsageError("--server-gpus is for a server: an engine's own GPUs are counted. Leave it out.")
+    if any(each.command != "capacity" and not each.gpu_hour_price for each in stated):
+        raise UsageError("--server-gpus only feeds the cost. Add --gpu-hour-price, or leave it out.")
 
 
 def may_use_gpus(settings: Settings) -> bool:

@@ -105,4 +105,6 @@ def make_settings(command: str, raw: Mapping[str, Any]) -> Settings:
         if value is not None:
             given[name] = parse_value(name, value)
     defaults = {name: o.defaults[command] for name, o in OPTIONS.items() if command in o.defaults}
+    if given.get("warmup_round") == 0:  # there is no request to time, so the sessions start together
+        defaults.pop("stagger", None)
     return Settings(**{**defaults, **given}, command=command, given=frozenset(given))

@@ -190,6 +190,16 @@ class TrafficOptions:
         positive,
         "what one GPU costs an hour, for the cost of a million tokens",
         "PRICE",
+        affects_results=False,
+    )
+    server_gpus: int | None = option(
+        None, integer(1, 1_000_000), "how many GPUs the server has, for its cost", "N", affects_results=False
+    )
+    target_rate: float | None = option(
+        None,
+        _RATE,
+        "also give the replicas that R arrivals a second need",
+        "R",
         commands=_SEARCH,
         affects_results=False,
     )

@@ -16,7 +16,17 @@ from profile_generation.settings.values import scalar
 
 _AXES = (*ENGINE_FLAGS, "backend", "python", "model", "api", "top_k", "top_p", "temperature")
 #: Settings that may differ only under a variant's name, since their values may hold a secret.
-_NAMED_ONLY = ("engine_option", "url", "server_cmd", "extra_body", "header", "tokenizer", "worker_prefix")
+_NAMED_ONLY: tuple[str, ...] = (
+    "engine_option",
+    "url",
+    "server_cmd",
+    "extra_body",
+    "header",
+    "tokenizer",
+    "worker_prefix",
+)
+#: A variant's server may stand on other hardware.
+_NAMED_ONLY += ("server_gpus", "gpu_hour_price")
 
 
 @dataclasses.dataclass(frozen=True)

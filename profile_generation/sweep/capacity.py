@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from profile_generation.analysis.capacity import conclude, why_missed
+from profile_generation.analysis.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate, rounded
 from profile_generation.report.console import note
 from profile_generation.report.sections.capacity import probe_verdict
 from profile_generation.settings.settings import Settings
@@ -16,13 +15,6 @@ from profile_generation.supervise.job import Job
 from profile_generation.sweep.sweep import Sweep
 from profile_generation.workload.probes import Probes
 from profile_generation.workload.spec import PointSpec
-
-N = TypeVar("N", int, float)
-#: Where the search starts. It is above 1 because a low concurrency takes longest for the same number of requests.
-FIRST_CONCURRENCY = 8
-#: A rate is found once a miss lies within this factor above it.
-RATE_RESOLUTION = 1.04
-_LOWEST_RATE_SHARE = 1 / 32
 
 
 def search(
@@ -64,7 +56,7 @@ def find_capacity(settings: Settings, probes: Probes, measure: Callable[[PointSp
 
     found: float | None = None
     if probes.trace_rate:
-        most = _rounded(settings.max_rate / probes.trace_rate)
+        most = rounded(settings.max_rate / probes.trace_rate)
         found = highest_rate(lambda speed: passes(probes.at_speed(speed)), settings.replay_speeds[0], most)
     elif settings.search == "concurrency":
         found = highest_concurrency(passes_with, settings.max_concurrency)
@@ -74,45 +66,3 @@ def find_capacity(settings: Settings, probes: Probes, measure: Callable[[PointSp
         first, e2e_s = (scout.requests_per_s or 1) / settings.turns, (scout.e2e_ms.mean or 0) / 1e3
         found = highest_rate(lambda rate: passes(probes.at_rate(rate, e2e_s)), first, settings.max_rate)
     return conclude(settings, points, found is not None)
-
-
-def highest_concurrency(passes: Callable[[int], bool], most: int) -> int | None:
-    def following(passed: int | None, missed: int | None) -> int | None:
-        if missed is None:
-            return min(2 * passed if passed else FIRST_CONCURRENCY, most)
-        return (missed + (passed or 0)) // 2 or None
-
-    return _bisect(passes, following)
-
-
-def highest_rate(passes: Callable[[float], bool], first: float, most: float) -> float | None:
-    first = min(_rounded(first), most)
-
-    def following(passed: float | None, missed: float | None) -> float | None:
-        if missed is None:
-            return min(_rounded(2 * passed), most) if passed else first
-        if passed is None:
-            return _rounded(missed / 2) if missed > first * _LOWEST_RATE_SHARE else None
-        return _rounded(math.sqrt(passed * missed)) if missed > passed * RATE_RESOLUTION else passed
-
-    return _bisect(passes, following)
-
-
-def _bisect(passes: Callable[[N], bool], following: Callable[[N | None, N | None], N | None]) -> N | None:
-    """`following` names the next load from the highest pass and lowest miss. Naming that pass confirms it."""
-    passed: list[N] = []
-    missed: N | None = None
-    while (load := following(passed[-1] if passed else None, missed)) is not None:
-        confirming = bool(passed) and load == passed[-1]
-        if not passes(load):
-            missed = load
-            passed = passed[:-1] if confirming else passed
-        elif confirming:
-            return load
-        else:
-            passed.append(load)
-    return None
-
-
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.3g}")

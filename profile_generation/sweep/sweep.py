@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from profile_generation.analysis.cost import price
 from profile_generation.analysis.nodes import nodes_differ
 from profile_generation.analysis.point import load_repeat, summarize, summarize_repeat, update_status
 from profile_generation.errors import UsageError
@@ -99,7 +100,8 @@ class Sweep:
             self._points[spec.id] = point
             self.run.points.append(point)
         # A resumed point gets them too: release 0.1.0 saved none, and --gpus may have changed.
-        self._points[spec.id].inputs = inputs_of(spec.settings)
+        self._points[spec.id].inputs = inputs = inputs_of(spec.settings)
+        price(self._points[spec.id], inputs)
         self._files.changed(point)
         return self._points[spec.id]
 

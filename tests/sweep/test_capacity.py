@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from profile_generation.analysis.search import RATE_RESOLUTION, highest_concurrency, highest_rate
 from profile_generation.report.sections.capacity import tables
 from profile_generation.settings.variants import Variant
 from profile_generation.store.schema.run import Run
-from profile_generation.sweep.capacity import RATE_RESOLUTION, highest_concurrency, highest_rate
 from profile_generation.workload.probes import Probes
 from profile_generation.workload.spec import rows_of
 from tests.support.simulated_queue import Batch, Queue, search

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from msgspec import Struct
 
+from profile_generation.backends.table import BACKENDS
+from profile_generation.errors import UsageError
 from profile_generation.settings.objectives import Limit, parse_limit
 from profile_generation.settings.settings import Settings
 
@@ -41,6 +45,10 @@ class Inputs(Struct, kw_only=True):
     images: int = 0
     slo: list[Limit] = []
     group_by: str | None = None
+    gpu_hour_price: float | None = None
+    #: The GPUs of one engine, as `--server-gpus` states them and as its settings ask for them.
+    server_gpus: int | None = None
+    asked_gpus: int = 1
 
 
 def inputs_of(s: Settings) -> Inputs:
@@ -66,4 +74,13 @@ def inputs_of(s: Settings) -> Inputs:
         images=s.images if s.image_size else 0,
         slo=[parse_limit(text) for text in s.slo],
         group_by=s.group_by,
+        gpu_hour_price=s.gpu_hour_price,
+        server_gpus=s.server_gpus,
+        asked_gpus=_asked_gpus(s),
     )
+
+
+def _asked_gpus(s: Settings) -> int:
+    with contextlib.suppress(KeyError, UsageError):  # a plug-in, or an option that the engine will refuse
+        return BACKENDS[s.backend].gpu_count(s) or s.tp
+    return s.tp

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from profile_generation.backends.table import backend_of
 from profile_generation.store.schema.client import Client
+from profile_generation.store.schema.cost import Cost
 from profile_generation.store.schema.engine import EngineFacts, EngineInfo, ServerPage
 from profile_generation.store.schema.explain import Explanation
 from profile_generation.store.schema.groups import Group
@@ -106,6 +107,7 @@ class Point(PointKey, Struct, kw_only=True):
     images: Images | None = None
     traffic: Traffic | None = None
     slo: Slo | None = None
+    cost: Cost | None = None
     #: The parts of its requests, under `--group-by`.
     groups: list[Group] = []
     explanation: Explanation | None = None
@@ -140,7 +142,9 @@ class Run(Struct, kw_only=True):
     #: By path, a SHA-256 digest of each data, model and tokenizer file. Empty in a run of release 0.1.0.
     input_files: dict[str, str] = {}
     points: list[Point] = []
+    #: The highest of `capacities`, which has one for each variant and shape, best first. Release 0.1.0 saved none.
     capacity: Capacity | None = None
+    capacities: list[Capacity] = []
     #: The folder that it was loaded from or saved in. Not a part of run.json.
     path: str = ""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -87,6 +87,12 @@ class Slo(Struct, kw_only=True):
 
 
 class Capacity(Struct, kw_only=True):
+    """The answer for one variant and shape. With `--repeat` it is that of the median search, or the one below."""
+
+    varied: dict[str, Any] = {}
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    image_size: str | None = None
     concurrency: int | None = None
     rate: float | None = None
     #: The answer for a timed trace. `rate` is then its mean rate at that speed.
@@ -100,5 +106,23 @@ class Capacity(Struct, kw_only=True):
     binding: str | None = None
     cost_per_million_output_tokens: float | None = None
     cost_per_million_tokens: float | None = None
-    #: The GPUs that the cost counts.
+    #: The GPUs of one replica, which the cost counts.
     gpus: int | None = None
+    gpus_source: Literal["stated", "seen", "assumed", "unknown"] | None = None
+    #: The copies of the engine that `--target-rate` needs.
+    replicas: int | None = None
+    #: Why the engine did not load. The outcome is then "none".
+    load_error: str | None = None
+    #: A load well above the answer, in the unit of `load`, by which two probes had missed. None if unchecked.
+    ceiling: float | None = None
+    #: It is higher than every other variant of its shape, by more than the noise.
+    winner: bool = False
+    #: The ids of the search's points. Empty in a run of release 0.1.0, where they are all of the run's.
+    probes: list[str] = []
+    #: With `--repeat`, the answer of each search.
+    repeats: list[Capacity] = []
+
+    @property
+    def load(self) -> float:
+        """The answer as one number: sessions, or arrivals a second. 0 where there is none."""
+        return self.concurrency or self.rate or 0
