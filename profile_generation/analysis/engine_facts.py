@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from profile_generation.analysis import server_counters
+from profile_generation.analysis.advice import advice_for
 from profile_generation.analysis.latency import distribution, generating_ns, peak_overlap
 from profile_generation.analysis.point_data import OkRequests, PointData, polled
-from profile_generation.backends.table import backend_of
 from profile_generation.store.recording import Recording
 from profile_generation.store.schema.engine import EngineFacts
 from profile_generation.store.schema.run import Notice, Point
@@ -33,7 +33,7 @@ def annotate(point: Point, point_data: PointData) -> None:
     for name in known:
         point.sources.setdefault(f"engine_facts.{name}", "engine")
     if reason := _why_queued(point, facts, point_data):
-        remedy = backend_of(point.backend).advice.more_requests
+        remedy = advice_for(point).more_requests
         message = (
             f"the engine queued requests instead of running all {point.metrics.peak_concurrency} at once: "
             f"{reason}. The wait is part of first-token latency. Lower the load, or {remedy}."

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from profile_generation.analysis.advice import advice_for
 from profile_generation.analysis.energy import Window, windows
 from profile_generation.analysis.latency import request_e2e_ms, request_tpot_ms
 from profile_generation.analysis.point_data import PointData, polled
-from profile_generation.backends.table import backend_of
 from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.store.schema.run import Notice, Point
 
@@ -79,7 +79,7 @@ def _throttled(window: Window, column: int) -> Notice | None:
 
 
 def _more_cache(point: Point) -> str:
-    return f"Lower the concurrency, or {backend_of(point.backend).advice.more_cache}."
+    return f"Lower the concurrency, or {advice_for(point).more_cache}."
 
 
 def _full_cache(point: Point, recordings: list[Recording]) -> Notice | None:

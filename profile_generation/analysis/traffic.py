@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from profile_generation.analysis import latency, load, slo
+from profile_generation.analysis.advice import advice_for
 from profile_generation.analysis.engine_facts import TEMPLATE_TOKENS
 from profile_generation.analysis.point_data import OkRequests, PointData
-from profile_generation.backends.table import backend_of
 from profile_generation.protocol.recorder import FAILED
 from profile_generation.settings.traffic import MAX_REQUESTS
 from profile_generation.store.recording import Recording
@@ -124,7 +124,7 @@ def _note_hits(point: Point, traffic: Traffic, s: Inputs, recordings: list[Recor
     traffic.intended_hit_rate = sum(_reusable_tokens(r, s) for r in recordings) / prompt_tokens
     # A trace's reuse matters once it is more than a system prompt's few tokens.
     expected = s.shared_prefix or (s.turns == 1 and traffic.intended_hit_rate > _TELLING_SHARE)
-    remedy = backend_of(point.backend).advice.prefix_caching.capitalize()
+    remedy = advice_for(point).prefix_caching.capitalize()
     if cached is None:
         off = point.engine and point.engine.settings.get("enable_prefix_caching") is False
         why = point.sources.get(

@@ -36,6 +36,11 @@ class Advice:
     more_requests: str = "raise the engine's batch limit or KV pool"
     more_context: str = "raise the engine's context"
     prefix_caching: str = "turn the engine's prefix caching on"
+    #: Against stalls while others' prompts are prefilled, and against short prompts' waiting behind long ones.
+    shorter_steps: str = "lower the prompt tokens that the engine takes in a step"
+    short_prompts_first: str = "serve long prompts from a replica of their own"
+    #: Empty where no setting makes it report each request's wait in its queue.
+    report_queue: str = ""
 
     @property
     def out_of_memory(self) -> str:
@@ -81,6 +86,10 @@ class Backend:
     @property
     def options_title(self) -> str:
         return self.title
+
+    def advice_for(self, engine_name: str | None) -> Advice:
+        """Its advice once the engine has said what it is."""
+        return self.advice
 
     def installed_in(self, interpreter: Interpreter, settings: Settings, subject: str) -> Backend:
         """This backend as the interpreter has it. `subject` names it in a `NotInstalled` error."""

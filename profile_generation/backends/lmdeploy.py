@@ -48,6 +48,7 @@ class _Lmdeploy(Backend):
         more_requests="raise --max-batch-size or the KV pool (--cache-max-entry-count)",
         more_context="raise --session-len",
         prefix_caching="add --enable-prefix-caching",
+        shorter_steps="lower --engine-option max_prefill_token_num",
     )
 
     def __init__(self, version: str = _NEWEST, config_fields: Mapping[str, list[str]] | None = None) -> None:

@@ -11,7 +11,51 @@ from profile_generation.settings.server_setup import placeholders, sampling_of
 from profile_generation.settings.settings import Settings, setting_name
 from profile_generation.settings.values import key_name
 
-SERVER_ADVICE = Advice(*(f"{remedy} where the server starts" for remedy in dataclasses.astuple(Advice())))
+
+def _at_start(**own: str) -> Advice:
+    """A server's remedies are settings of its own command, and none of ours."""
+    usual = dataclasses.asdict(Advice())
+    del usual["short_prompts_first"], usual["report_queue"]  # These defaults are no settings.
+    return Advice(**{name: f"{remedy} where the server starts" for name, remedy in (usual | own).items()})
+
+
+SERVER_ADVICE = _at_start()
+#: By the names of `client/server_info.py` and `monitor/server_names.py`.
+RECOGNISED_ADVICE = {
+    "vLLM": _at_start(
+        more_cache="raise --gpu-memory-utilization or --tensor-parallel-size",
+        more_requests="raise --max-num-seqs or the KV pool (--gpu-memory-utilization)",
+        more_context="raise --max-model-len",
+        prefix_caching="add --enable-prefix-caching",
+        shorter_steps="lower --max-num-batched-tokens",
+        short_prompts_first="set --long-prefill-token-threshold to a few hundred",
+        report_queue="add --enable-per-request-metrics",
+    ),
+    "SGLang": _at_start(
+        more_cache="raise --mem-fraction-static or --tp-size",
+        more_requests="raise --max-running-requests or the KV pool (--mem-fraction-static)",
+        more_context="raise --context-length",
+        prefix_caching="leave out --disable-radix-cache",
+        shorter_steps="lower --chunked-prefill-size and add --enable-mixed-chunk",
+    ),
+    "lmdeploy": _at_start(
+        more_cache="raise --cache-max-entry-count or --tp",
+        more_requests="raise --max-batch-size or the KV pool (--cache-max-entry-count)",
+        more_context="raise --session-len",
+        prefix_caching="add --enable-prefix-caching",
+        shorter_steps="lower --max-prefill-token-num",
+    ),
+    "llama.cpp": _at_start(
+        more_cache="raise --ctx-size",
+        more_requests="raise --parallel, and --ctx-size with it,",
+        more_context="raise --ctx-size",
+        prefix_caching="leave out --no-cache-prompt",
+        shorter_steps="lower --batch-size",
+    ),
+    "Ollama": _at_start(
+        more_requests="raise OLLAMA_NUM_PARALLEL", more_context="raise OLLAMA_CONTEXT_LENGTH"
+    ),
+}
 
 
 class Server(Backend):
@@ -20,6 +64,9 @@ class Server(Backend):
     advice = SERVER_ADVICE
     trace_refusal = "--torch-trace cannot see into a server. Leave it out, and use the server's own profiler."
     memory_rule = "a server sizes its own"
+
+    def advice_for(self, engine_name: str | None) -> Advice:
+        return RECOGNISED_ADVICE.get(engine_name or "", self.advice)
 
     def gpu_count(self, settings: Settings) -> int:
         return super().gpu_count(settings) if settings.server_cmd else 0

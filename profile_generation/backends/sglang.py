@@ -103,6 +103,7 @@ class Sglang(KeywordEngine):
         more_requests=f"raise --max-batch-size or the KV pool ({_SHARE} or max_total_tokens)",
         more_context=f"raise --session-len and the KV pool ({_SHARE} or max_total_tokens)",
         prefix_caching="add --enable-prefix-caching",
+        shorter_steps="lower --engine-option chunked_prefill_size, with enable_mixed_chunk=true",
     )
     layout = Layout(
         narrows_float32=True,

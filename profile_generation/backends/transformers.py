@@ -62,6 +62,7 @@ class Transformers(Backend):
         more_requests="raise --max-batch-size or the KV pool (--cache-max-entry-count)",
         more_context="raise --session-len",
         prefix_caching="add --enable-prefix-caching",
+        shorter_steps="lower --engine-option max_batch_tokens",
     )
     memory_rule = _Memory
     chosen_options = (

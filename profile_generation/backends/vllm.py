@@ -84,6 +84,8 @@ class Vllm(KeywordEngine):
         more_requests=f"raise --max-batch-size or the KV pool ({_SHARE})",
         more_context="raise --session-len",
         prefix_caching="add --enable-prefix-caching",
+        shorter_steps="lower --engine-option max_num_batched_tokens",
+        short_prompts_first="set --engine-option long_prefill_token_threshold to a few hundred",
     )
     layout = Layout(
         narrows_float32=True, packs_index=True, heeds_fp8_cache=True, hub_switches=("VLLM_USE_MODELSCOPE",)

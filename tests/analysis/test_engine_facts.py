@@ -15,10 +15,10 @@ from profile_generation.store.schema.run import Point, Repeat, Run
 from tests.support.recordings import ns, recording, request
 
 
-def annotated(requests, *, polled=None, engine=None, **given):
+def annotated(requests, *, polled=None, engine=None, name="e", **given):
     series = {name: [(ns(n), v) for n, v in enumerate(values)] for name, values in (polled or {}).items()}
     recorded = recording(*requests, series=series)
-    repeat = Repeat(index=0, engine=EngineInfo(name="e", settings=engine or {}))
+    repeat = Repeat(index=0, engine=EngineInfo(name=name, settings=engine or {}))
     point = Point(id="p", backend=given.get("backend", ""), metrics=metrics([recorded]), repeats=[repeat])
     annotate(point, PointData(inputs_of(make_settings("sweep", given)), [Measured(repeat, recorded, None)]))
     return point
@@ -101,6 +101,8 @@ def test_cache_hits_warn_only_where_none_were_meant():
         ({"backend": "pytorch"}, ["--max-batch-size", "--cache-max-entry-count"]),
         ({"backend": "simulated"}, ["--max-batch-size"]),
         ({"url": "localhost:1"}, []),
+        ({"backend": "openai", "name": "vLLM"}, ["--max-num-seqs", "--gpu-memory-utilization"]),
+        ({"backend": "openai", "name": "llama.cpp"}, ["--parallel", "--ctx-size"]),
     ],
 )
 def test_the_advice_names_only_flags_that_the_backend_takes(given, named):
