@@ -7,7 +7,7 @@ import numpy as np
 from profile_generation.analysis import latency
 from profile_generation.analysis.latency import NS_PER_MS, NS_PER_S
 from profile_generation.protocol.recorder import FAILED
-from profile_generation.store.recording import Ints, Recording
+from profile_generation.store.recording import Ints, Mask, Recording
 from profile_generation.store.schema.traffic import Steady
 
 _FEWEST_FOR_A_TREND = 8
@@ -80,6 +80,15 @@ def steady_window_ns(recording: Recording, open_loop: bool) -> tuple[int, int] |
         lasts = np.unique(r.request_session[::-1], return_index=True)[1]
         begin, end = served_ns[firsts].max(), r.request_end_ns[::-1][lasts].min()
     return (int(begin), int(end)) if end > begin else None
+
+
+def whole_within(recording: Recording, window_ns: tuple[int, int]) -> Mask:
+    """The requests that ran under full load from start to end. They stop at the first that outlasted the
+    window, since of later ones only the quick would be left."""
+    begun = recording.request_start_ns >= window_ns[0]
+    outlasting = begun & (recording.request_end_ns > window_ns[1])
+    cutoff_ns = int(recording.request_start_ns[outlasting].min(initial=window_ns[1]))
+    return begun & ~outlasting & (recording.request_start_ns <= cutoff_ns)
 
 
 def steady(recordings: list[Recording], open_loop: bool) -> Steady | None:

@@ -7,14 +7,14 @@ import numpy as np
 from profile_generation.analysis import latency, load
 from profile_generation.analysis.point_data import PointData
 from profile_generation.protocol.recorder import CANCELLED
-from profile_generation.settings.objectives import PER_TOKEN, Limit
+from profile_generation.settings.objectives import FEWEST_STEADY_SAMPLES, PER_TOKEN, Limit
 from profile_generation.store.recording import Floats, Mask, Recording
 from profile_generation.store.schema.run import Notice, Point
 from profile_generation.store.schema.traffic import Objective, Slo
 
-#: A percentile this high lies among the requests under full load, so ramp and drain cannot flatter it.
-_TAIL_PERCENTILE = 90
-_FEWEST_STEADY_REQUESTS = 10
+#: A probe is long enough once this many whole requests ran under full load for each that was in flight.
+#: The window has then lasted longer than a request, so the caches have filled as far as they will.
+_STEADY_ROUNDS = 0.5
 
 
 def annotate(point: Point, point_data: PointData) -> None:
@@ -22,13 +22,9 @@ def annotate(point: Point, point_data: PointData) -> None:
     if not limits or not point_data.measured:
         return
     objectives = [_objective(limit, latency.pooled(f"{limit.metric}_ms", recordings)) for limit in limits]
-    if (
-        point_data.inputs.command == "capacity"
-        and point.rate is None
-        and point.replay_speed is None
-        and recordings
-    ):
-        objectives = [_at_full_load(*each, recordings[0]) for each in zip(limits, objectives)]
+    # A timed trace is the load itself, with its own lulls.
+    if point_data.inputs.command == "capacity" and point.replay_speed is None and point.metrics.requests_ok:
+        objectives = _at_full_load(point, point_data, objectives)
     complete = len(recordings) == len(point_data.measured) and not point.metrics.requests_failed
     complete &= not point.incomplete
     slo = point.slo = Slo(objectives=objectives, met=complete and all(each.met for each in objectives))
@@ -51,20 +47,35 @@ def annotate(point: Point, point_data: PointData) -> None:
             point.warnings.append(Notice("slo_few_samples", message))
 
 
-def _at_full_load(limit: Limit, whole: Objective, r: Recording) -> Objective:
-    """The worse of an objective over all requests and over those in the steady window. Most requests of a
-    short probe touch its ramp or drain, where the load is lighter, and that flatters a mean or a median."""
-    window = load.steady_window_ns(r, open_loop=False)
-    if not window or (limit.percentile or 0) >= _TAIL_PERCENTILE:
-        return whole
-    inside = r.ok & (r.request_start_ns >= window[0]) & (r.request_end_ns <= window[1])
-    if inside.sum() < _FEWEST_STEADY_REQUESTS:
-        return whole
-    if limit.metric in PER_TOKEN:
-        values = (latency.itl_ms if limit.metric == "itl" else latency.chunk_gap_ms)(r, inside)
-    else:
-        values = latency.SAMPLES[f"{limit.metric}_ms"](r)[inside]
-    return max(whole, _objective(limit, values), key=lambda each: each.value_ms or 0)
+def _at_full_load(point: Point, point_data: PointData, overall: list[Objective]) -> list[Objective]:
+    """For each objective of a probe, the worse of its value overall and in the steady window. Ramp and drain
+    are lighter loads, which flatter any statistic. A window that is too short to tell gets a warning."""
+    s, r = point_data.inputs, point_data.recordings[0]
+    window = load.steady_window_ns(r, open_loop=point.rate is not None) or (0, 0)
+    whole = load.whole_within(r, window)
+    steady = [_objective(limit, _steady_values(limit, r, window, whole)) for limit in s.slo]
+    # A size that the user chose may leave a percentile few samples, which `slo_few_samples` says.
+    is_sized_by_us = s.num_prompts is None and s.duration_s is None
+    fewest = [max(limit.samples_needed, FEWEST_STEADY_SAMPLES) if is_sized_by_us else 1 for limit in s.slo]
+    too_few = any(all_.samples and each.samples < n for all_, each, n in zip(overall, steady, fewest))
+    if too_few or whole.sum() < _STEADY_ROUNDS * (point.metrics.peak_concurrency or 1):
+        message = (
+            f"Only {whole.sum():,} of {len(whole):,} requests ran wholly under the full load, too few for this "
+            "probe to pass. A larger -n or --duration makes the probes longer."
+        )
+        point.warnings.append(Notice("steady_window_short", message))
+        return overall
+    return [max(pair, key=lambda each: each.value_ms or 0) for pair in zip(overall, steady)]
+
+
+def _steady_values(limit: Limit, r: Recording, window_ns: tuple[int, int], whole: Mask) -> Floats:
+    """The limit's samples from the window: the gaps inside it, whoever's they are, or its `whole` requests'."""
+    values = latency.SAMPLES[f"{limit.metric}_ms"](r)
+    if limit.metric not in PER_TOKEN:
+        return values[whole]
+    chunks = np.flatnonzero(latency.chunks_with_gap(r))
+    inside = (r.chunk_ns[chunks - 1] >= window_ns[0]) & (r.chunk_ns[chunks] <= window_ns[1])
+    return values[np.repeat(inside, r.chunk_tokens[chunks]) if limit.metric == "itl" else inside]
 
 
 def _objective(limit: Limit, values: Floats) -> Objective:

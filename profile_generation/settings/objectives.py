@@ -9,6 +9,8 @@ from decimal import Decimal
 
 #: The metrics with a sample for each token or chunk. The others have one for each request.
 PER_TOKEN = ("itl", "chunk_gap")
+#: The fewest samples from its steady window on which a probe passes, whatever the statistic.
+FEWEST_STEADY_SAMPLES = 10
 _FORM = re.compile(
     r"(ttft|itl|tpot|e2e|chunk_gap)(?:_ms)?\s*\.\s*(mean|max|p\d\d?(?:\.\d{1,3})?)\s*(?:<=|≤)\s*"
     r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*(ms|s)",

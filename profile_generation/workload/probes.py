@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from profile_generation.errors import UsageError
-from profile_generation.settings.objectives import PER_TOKEN, parse_limit
+from profile_generation.settings.objectives import FEWEST_STEADY_SAMPLES, PER_TOKEN, parse_limit
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.variants import Variant
 from profile_generation.workload.dataset import row_tokens
@@ -25,7 +25,10 @@ from profile_generation.workload.spec import PointSpec
 
 #: How many times the fewest samples a percentile gets, so that one outlier does not decide it.
 _SUPPORT = 2
-_FEWEST_REQUESTS = 20
+#: The requests of each session that fall in a closed loop's ramp and drain, with some to spare.
+_UNSTEADY_ROUNDS = 2.5
+#: The most by which a probe is lengthened, as a factor.
+_MOST_LENGTHENING = 64
 #: An open loop's least size and length: a queue's waits are correlated, and a backlog takes time to show.
 _FEWEST_ARRIVALS = 200
 _LATENCIES_A_PROBE = 10
@@ -44,7 +47,9 @@ def requests_needed(s: Settings) -> int:
     needs = [
         limit.samples_needed / (gaps if limit.metric in PER_TOKEN else 1) for limit in map(parse_limit, s.slo)
     ]
-    return max(math.ceil(_SUPPORT * max(needs) / max(1 - s.cancel_rate, 0.1)), _FEWEST_REQUESTS)
+    return max(
+        math.ceil(_SUPPORT * max(needs) / max(1 - s.cancel_rate, 0.1)), _SUPPORT * FEWEST_STEADY_SAMPLES
+    )
 
 
 class Probes:
@@ -59,6 +64,10 @@ class Probes:
         self._file_has_more = len(self._dataset.rows) == rows
         self._variant = with_advice(variant, self._dataset)
         self._planned: list[PointSpec] = []
+        #: The latest probe, with its count before any lengthening.
+        self._latest: tuple[PointKey, int | None] | None = None
+        #: By whether the loop is open, how many times as long as usual its probes have had to be.
+        self._lengthening = {False: 1, True: 1}
         #: A timed trace's arrivals a second at speed 1. The search is then for its speed.
         self.trace_rate = mean_rate(self._dataset.trace) if self._dataset.timed else None
         if self._dataset.timed and not self.trace_rate:
@@ -90,6 +99,21 @@ class Probes:
     def at_speed(self, speed: float) -> PointSpec:
         return self._add(self._replay(speed), None)
 
+    def again(self, longer: int = 1) -> PointSpec | None:
+        """The latest probe with fresh prompts, `longer` times as long. Later probes keep that length.
+        None if it cannot be made so long."""
+        assert self._latest
+        is_open = self._latest[0].rate is not None
+        before = self._lengthening[is_open]
+        if before * longer > _MOST_LENGTHENING:
+            return None
+        self._lengthening[is_open] = before * longer
+        try:
+            return self._add(*self._latest)
+        except UsageError:  # more requests than a point may have
+            self._lengthening[is_open] = before
+            return None
+
     def _replay(self, speed: float) -> PointKey:
         return PointKey(concurrency=self._cap(), replay_speed=speed, **self._shared)
 
@@ -100,22 +124,32 @@ class Probes:
     def _closed(self, concurrency: int) -> tuple[PointKey, int | None]:
         s, count = self._variant.settings, None
         if s.num_prompts:
-            # With fewer, staggered sessions would never all be in flight.
-            count = max(s.num_prompts, 2 * concurrency)
+            # With fewer, too few requests would run between ramp and drain.
+            count = max(s.num_prompts, 3 * concurrency)
         elif s.duration is None:
-            count = max(requests_needed(s), concurrency * s.test_round)
+            needed = requests_needed(s)
+            with_ramps = math.ceil(needed / _SUPPORT + _UNSTEADY_ROUNDS * concurrency)
+            count = max(needed, with_ramps, concurrency * s.test_round)
         return PointKey(concurrency=concurrency, **self._shared), count
 
     def _add(self, key: PointKey, count: int | None) -> PointSpec:
+        self._latest = key, count
         self._planned.append(self._spec(key, count, self._planned))
         return self._planned[-1]
 
     def _spec(self, key: PointKey, count: int | None, earlier: list[PointSpec]) -> PointSpec:
-        s = self._variant.settings
+        s, longer = self._variant.settings, self._lengthening[key.rate is not None]
+        if longer > 1:
+            count = count and count * longer
+            num_prompts, duration = (
+                s.num_prompts and s.num_prompts * longer,
+                s.duration and s.duration * longer,
+            )
+            s = replace(s, num_prompts=num_prompts, duration=duration)
         needed = next_row(s, earlier) + (count or conversations_wanted(s, key))
         if self._file_has_more and needed > len(self._dataset.rows):
             self._read_on(2 * needed)
-        return point_spec(self._variant, key, self._dataset, earlier, count)
+        return point_spec(replace(self._variant, settings=s), key, self._dataset, earlier, count)
 
     def _read_on(self, wanted: int) -> None:
         """Read more rows, but none longer than the engine was sized for. The earlier ones stay in front."""
