@@ -31,11 +31,15 @@ class Started:
     shimmed: Shimmed
     flags: list
 
-    def record(self, name, *flags, **cost):
-        """Run the profiler at this `cost` of `shims/step_cost.py`, and return the run's folder."""
+    def record(self, name, *flags, command=(), **cost):
+        """Run the profiler at this `cost` of `shims/step_cost.py`, and return the run's folder.
+
+        `command` holds the words before the model, such as `throughput` and a trace.
+        """
         self.shimmed.set_cost(**cost)
         folder, start_s = self.shimmed.folder / name, time.monotonic()
-        done = self.shimmed.cli(self.shimmed.folder, tiny_model(), *self.flags, *flags, "--out", name)
+        words = [*command, tiny_model(), *self.flags, *flags, "--out", name]
+        done = self.shimmed.cli(self.shimmed.folder, *words)
         assert done.status == 0, done.output
         (folder / "steps.json").write_text(json.dumps({"cost": cost, "steps": self.shimmed.steps(start_s)}))
         return folder
