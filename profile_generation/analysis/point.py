@@ -26,7 +26,9 @@ from profile_generation.analysis import (
     repeats,
     traffic,
     validity,
+    worker_lag,
 )
+from profile_generation.analysis.explain import first_token
 from profile_generation.analysis.point_data import Measured, PointData
 from profile_generation.backends.table import spelled
 from profile_generation.errors import UsageError, kind_and_place
@@ -55,6 +57,8 @@ _TOPICS = (
     cost,
     groups,
     explain,
+    first_token,
+    worker_lag,
     repeats,
 )
 #: The fields of a point, besides its key, that analysis does not compute.

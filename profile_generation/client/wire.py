@@ -79,6 +79,8 @@ class ServerTimes(Struct, gc=False):
     """vLLM's own account."""
 
     queue_time_ms: float | None = None
+    #: Counted from the request's first scheduling.
+    time_to_first_token_ms: float | None = None
 
 
 class Timings(Struct, gc=False):

@@ -22,6 +22,7 @@ class Quantity(NamedTuple):
 #: What an engine may pass to `request.report()`. The HTTP client takes some from a server's replies.
 ENGINE_FACTS = {
     "queue_ms": Quantity("ms", "the wait in the engine's queue"),
+    "prefill_ms": Quantity("ms", "from leaving the queue until the engine had made the first token"),
     "cached_tokens": Quantity("tokens", "the part of the prompt that came from the prefix cache"),
     "draft_tokens": Quantity("tokens", "proposed by speculative decoding"),
     "accepted_draft_tokens": Quantity("tokens", "the draft tokens that were kept"),
@@ -80,6 +81,7 @@ ENGINE_SERIES = {
 }
 OWN_SERIES = {
     "gc_pause_ms": Quantity("ms", "a garbage collection in the worker, noted at its start"),
+    "loop_lag_ms": Quantity("ms", "how late a timer of the worker's event loop fired, noted when it was due"),
     "client_lag_ms": Quantity("ms", "the HTTP client's worst lag since the reading before"),
     "clock_step_ms": Quantity("ms", "a step of the wall clock, forward or back", low=-math.inf),
     "clock_node": Quantity("index", "the client node whose clock was read, before or after the measurement"),
@@ -98,7 +100,7 @@ WARNINGS = {
     "analysis_failed": "a topic could not be computed, and its figures are absent",
     "backend_auto": "`--backend auto` chose the backend",
     "blocks_disagree": "a trace's prompt lengths do not fit its counts of block ids",
-    "client_bound": "the HTTP client did not keep up, which distorts the figures",
+    "client_bound": "the HTTP client or the worker did not keep up, which distorts the figures",
     "clock_step": "the wall clock was stepped during the point",
     "clock_uncertain": "the client nodes' clocks are known too poorly for an exact throughput",
     "concurrency_not_reached": "some sessions sent nothing",

@@ -12,6 +12,7 @@ from profile_generation.report.curves import curves, knee, load_of, load_words
 from profile_generation.report.guard import costing_only
 from profile_generation.report.sections.capacity import answer, details
 from profile_generation.report.sections.explain import efficiency_of, stalls_matter, stalls_of
+from profile_generation.report.sections.first_token import verdict
 from profile_generation.report.sections.latency import failures_text
 from profile_generation.report.table import figure, label, percent, some
 from profile_generation.store.schema.run import Point, Run
@@ -36,7 +37,7 @@ def findings(run: Run, damaged: Sequence[str] = (), left_out: Sequence[str] = ()
     """`left_out` has a sentence for each other part of the report that could not be made."""
     found: list[Finding] = []
     left_out = list(left_out)
-    for find in (_capacity, _best, _objectives, _knees, _stalls, _bandwidth, _failures):
+    for find in (_capacity, _best, _objectives, _knees, _first_token, _stalls, _bandwidth, _failures):
         with costing_only("a finding", left_out):
             found += find(run)
     if left_out:
@@ -141,6 +142,12 @@ def _sentence(words: str) -> str:
 
 def _ratio(new: float | None, old: float | None) -> str:
     return f"{figure((new or 0) / old if old else None)}×"
+
+
+def _first_token(run: Run) -> Iterator[Finding]:
+    if found := verdict(run):
+        lines = [found.median] if found.splits.median.cause != found.splits.slowest.cause else []
+        yield Finding("note", "First token.", found.slowest, lines)
 
 
 def _stalls(run: Run) -> Iterator[Finding]:

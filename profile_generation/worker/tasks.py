@@ -23,6 +23,7 @@ from profile_generation.worker.engine_driver import (
     on_time,
     paced,
 )
+from profile_generation.worker.loop_lag import watching_lag
 
 
 async def _awaited(answer: Any) -> Any:
@@ -65,7 +66,8 @@ class TaskDriver(EngineDriver):
         return self._loop.run_until_complete(on_loop()) if hasattr(self.engine, method) else None
 
     def run_sessions(self, scheduler: Scheduler[EngineCall]) -> None:
-        self._loop.run_until_complete(self._run(scheduler))
+        with watching_lag(self._loop, self.recorder):
+            self._loop.run_until_complete(self._run(scheduler))
 
     async def _run(self, scheduler: Scheduler[EngineCall]) -> None:
         watchers = [self._loop.create_task(each) for each in (self._watch_memory(), self._watch_silence())]

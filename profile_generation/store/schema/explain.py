@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from profile_generation.store.schema.first_token import FirstTokenSplits
+
 
 class Stalls(Struct, kw_only=True):
     """Slow gaps between chunks. Times are summed over sessions; causes are inferred from overlap."""
@@ -29,6 +31,15 @@ class Efficiency(Struct, kw_only=True):
     bandwidth_share: float = 0.0
 
 
+class LoopLag(Struct, kw_only=True):
+    """The longest block of the worker's event loop, and the share of the time that blocks took."""
+
+    max_ms: float
+    share: float
+
+
 class Explanation(Struct, kw_only=True):
     stalls: Stalls | None = None
     efficiency: Efficiency | None = None
+    first_token: FirstTokenSplits | None = None
+    loop_lag: LoopLag | None = None

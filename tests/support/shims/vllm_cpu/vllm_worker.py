@@ -88,11 +88,12 @@ class StandInWorker(WorkerBase):
             self.least_tokens[new.req_id] = len(new.prompt_token_ids) + new.sampling_params.min_tokens
 
         prefill_tokens = decode_seqs = context_tokens = 0
-        positions = {}
+        positions, prefilled = {}, {}
         for request_id, count in step.num_scheduled_tokens.items():
             known, length = self.known_tokens[request_id], computed[request_id] + count
             if computed[request_id] < known:
                 prefill_tokens += count
+                prefilled[request_id] = count
             else:
                 decode_seqs += 1
                 context_tokens += length
@@ -101,7 +102,7 @@ class StandInWorker(WorkerBase):
 
         preempted = sorted(step.preempted_req_ids or ())
         facts = {"sampled": list(positions), "preempted": preempted, "cached_tokens": cached_tokens}
-        end = self.pretend.submit(prefill_tokens, decode_seqs, context_tokens, **facts)
+        end = self.pretend.submit(prefill_tokens, decode_seqs, context_tokens, prefilled=prefilled, **facts)
         requests = list(step.num_scheduled_tokens)
         sampled = {
             name: self.pretend.token_at(at, at >= self.least_tokens[name]) for name, at in positions.items()
