@@ -133,7 +133,7 @@ class Reply:
         if chunk.metrics and chunk.metrics.queue_time_ms is not None:
             self.record.facts["queue_ms"] = chunk.metrics.queue_time_ms
             if chunk.metrics.time_to_first_token_ms is not None:
-                self.record.facts["prefill_ms"] = chunk.metrics.time_to_first_token_ms
+                self.record.facts["prefill_time_ms"] = chunk.metrics.time_to_first_token_ms
         if not chunk.choices:
             return
         choice = chunk.choices[0]

@@ -22,7 +22,7 @@ class Quantity(NamedTuple):
 #: What an engine may pass to `request.report()`. The HTTP client takes some from a server's replies.
 ENGINE_FACTS = {
     "queue_ms": Quantity("ms", "the wait in the engine's queue"),
-    "prefill_ms": Quantity("ms", "from leaving the queue until the engine had made the first token"),
+    "prefill_time_ms": Quantity("ms", "from leaving the queue until the engine had made the first token"),
     "cached_tokens": Quantity("tokens", "the part of the prompt that came from the prefix cache"),
     "draft_tokens": Quantity("tokens", "proposed by speculative decoding"),
     "accepted_draft_tokens": Quantity("tokens", "the draft tokens that were kept"),

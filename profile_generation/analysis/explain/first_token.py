@@ -112,8 +112,8 @@ def split_each(point: Point, r: Recording) -> Requests:
         left_ms = left_ms - parts[part]
 
     queued_until_ns = arrived_ns + _ns(fact_ms("queue_ms", left_ms))
-    told_ns = first_ns - _ns(np.fmin(r.fact("prefill_ms")[which], left_ms))
-    outside_ms = _outside_engine_ms(point) if over_http and "prefill_ms" not in r.facts else 0.0
+    told_ns = first_ns - _ns(np.fmin(r.fact("prefill_time_ms")[which], left_ms))
+    outside_ms = _outside_engine_ms(point) if over_http and "prefill_time_ms" not in r.facts else 0.0
     ready_ns = np.maximum(queued_until_ns + round((outside_ms or 0) * NS_PER_MS), told_ns)
     tokens = np.maximum(r.request_prompt_tokens[which] - np.nan_to_num(r.fact("cached_tokens")[which]), 1)
     found = prefills(

@@ -108,7 +108,9 @@ class VllmEngine(Tokenizing):
         if self._rules.times_requests and output.metrics and output.metrics.scheduled_ts:
             request.report(queue_ms=1e3 * (output.metrics.scheduled_ts - output.metrics.queued_ts))
             if output.metrics.first_token_ts:
-                request.report(prefill_ms=1e3 * (output.metrics.first_token_ts - output.metrics.scheduled_ts))
+                request.report(
+                    prefill_time_ms=1e3 * (output.metrics.first_token_ts - output.metrics.scheduled_ts)
+                )
         if self._rules.counts_preemptions and output.metrics:
             request.report(preemptions=output.metrics.num_preemptions)
         if not self._config.speculative_config:
