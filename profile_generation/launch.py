@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from profile_generation.backends.resolve import resolve
@@ -14,7 +14,7 @@ from profile_generation.backends.table import spelled
 from profile_generation.errors import UsageError
 from profile_generation.placement.gpus import gpu_pool, local_gpus
 from profile_generation.placement.parallel import Lanes
-from profile_generation.placement.serial import Place, run_serially, serial_runner
+from profile_generation.placement.serial import Place, run_serially
 from profile_generation.report.console import note, say
 from profile_generation.report.sections.capacity import last_word
 from profile_generation.report.table import Table
@@ -22,15 +22,14 @@ from profile_generation.settings.checks import check_variants
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.variants import Variant, expand
 from profile_generation.store.schema.run import Run
-from profile_generation.supervise.job import Job
-from profile_generation.sweep.capacity import search
+from profile_generation.supervise.job import Following, Job
 from profile_generation.sweep.outputs import check_csv
 from profile_generation.sweep.resume import check_same_settings, saved_run, with_seed
+from profile_generation.sweep.searches import Searches, bounds, plan_searches
 from profile_generation.sweep.sweep import Sweep, open_sweep
 from profile_generation.system import interrupts
 from profile_generation.workload.mode import with_mode
 from profile_generation.workload.points import plan_points, speed_of
-from profile_generation.workload.probes import Probes
 from profile_generation.workload.replay import summary
 from profile_generation.workload.spec import PointSpec
 
@@ -40,45 +39,43 @@ def measure(settings: Settings) -> Run:
         check_csv(settings)
         settings, variants = _prepare(settings)
         if settings.command == "capacity":
-            return _search_capacity(settings, variants[0])
+            return _search_capacity(settings, variants)
         specs = plan_points(variants)
         _announce(specs)
         with _placement(settings, specs) as run_jobs, open_sweep(settings, specs) as sweep:
             jobs = sweep.jobs(specs)
             sweep.display.expect(len(jobs))
-            run_jobs(sweep, jobs)
+            run_jobs(sweep, jobs, None)
         return sweep.run
 
 
-def _search_capacity(settings: Settings, variant: Variant) -> Run:
-    probes = Probes(variant)
-    bounds = probes.bounds()
-    _announce(bounds[:1])
-    with (
-        _serial_place(settings, bounds) as place,
-        open_sweep(settings, [], largest=bounds) as sweep,
-        serial_runner(sweep, place) as run_jobs,
-    ):
-        search(sweep, variant.settings, probes, run_jobs)
-    say(f"\n{last_word(sweep.run)}")
+def _search_capacity(settings: Settings, variants: Sequence[Variant]) -> Run:
+    planned = plan_searches(variants)
+    ends = bounds(planned)
+    _announce([spec for spec in ends if spec.most_sessions == 1 or spec.dataset.timed])
+    with _placement(settings, ends) as run_jobs, open_sweep(settings, [], largest=ends) as sweep:
+        searches = Searches(sweep, planned)
+        run_jobs(sweep, searches.first_jobs(), searches.following)
+    if len(planned) == 1:
+        say(f"\n{last_word(sweep.run)}")
     return sweep.run
 
 
 @contextlib.contextmanager
 def _placement(
     settings: Settings, specs: Sequence[PointSpec]
-) -> Iterator[Callable[[Sweep, list[Job]], None]]:
+) -> Iterator[Callable[[Sweep, Iterable[Job], Following | None], None]]:
     """Gives the function that runs the jobs. A grid that does not fit is refused here, before there is a run folder."""
     if settings.ray and not settings.client_nodes:
         with _cluster(settings, settings.ray):
             from profile_generation.placement.ray.connection import living_nodes, reservations
             from profile_generation.placement.ray.driver import RayDriver
 
-            reserved = reservations(specs, living_nodes())
-            yield lambda sweep, jobs: RayDriver(sweep, jobs, reserved).run()
+            reservations(specs, living_nodes())
+            yield lambda sweep, jobs, following: RayDriver(sweep, list(jobs), following).run()
     elif settings.parallel > 1:
         pool = gpu_pool(settings, specs)
-        yield lambda sweep, jobs: Lanes(sweep, jobs, pool).run()
+        yield lambda sweep, jobs, following: Lanes(sweep, jobs, following, pool).run()
     else:
         with _serial_place(settings, specs) as place:
             yield partial(run_serially, place=place)
@@ -121,13 +118,13 @@ def preview(settings: Settings) -> list[Table]:
     from profile_generation.diagnostics.dry_run import dry_run
 
     settings, variants = _prepare(settings)
-    specs = Probes(variants[0]).bounds() if settings.command == "capacity" else plan_points(variants)
+    specs = bounds(plan_searches(variants)) if settings.command == "capacity" else plan_points(variants)
     _announce(specs)
     if settings.resume:
         note("A dry run shows the whole grid, with the points that --resume would skip.")
     if settings.ray or settings.parallel > 1:
         note("A dry run does not look whether the cluster or the GPUs can hold these points side by side.")
-    if settings.parallel > 1 and settings.reuse_engine:
+    if settings.parallel > 1 and settings.reuse_engine and settings.command != "capacity":
         note(
             f"With --parallel, each engine below may load up to {settings.parallel} times, on different GPUs."
         )

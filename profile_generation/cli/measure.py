@@ -43,7 +43,8 @@ _EXAMPLES = {
   profile-generation throughput sharegpt.json MODEL -c 256 -n 5000
   profile-generation throughput sharegpt.json MODEL --rate 2 4 8 -n 1000""",
     "capacity": """\
-  profile-generation capacity MODEL -pt 512 -ct 128 --slo 'ttft.p99<=500ms' 'itl.p95<=50ms'""",
+  profile-generation capacity MODEL -pt 512 -ct 128 --slo 'ttft.p99<=500ms' 'itl.p95<=50ms'
+  profile-generation capacity MODEL --vary tp=1,2 --slo 'ttft.p95<=1s' --search rate --target-rate 40""",
 }
 _EXIT_STATUSES = """\
 exit status: 0 every point is ok; 1 some point is not, the others are saved;
@@ -139,7 +140,7 @@ def run(command: str, words: Sequence[str]) -> int:
 
 def exit_status(run: Run) -> int:
     if run.command == "capacity":
-        if run.capacity and (run.capacity.concurrency or run.capacity.rate):
+        if run.capacity and run.capacity.load:
             return 0
         return 3 if any(point.status == "ok" for point in run.points) else 1
     if any(point.status != "ok" for point in run.points):

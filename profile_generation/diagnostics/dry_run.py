@@ -272,6 +272,8 @@ def _points_table(settings: Settings, engines: list[_Engine], specs: list[PointS
     if settings.command == "capacity":
         notes.append("These are the ends of the search. Which points lie between depends on the results.")
         title = "Dry run: the bounds of the capacity search"
+        if settings.repeat > 1:
+            notes.append(f"Each search runs {settings.repeat} times, in a fresh process.")
     else:
         repeats = f" × {settings.repeat} repeats" if settings.repeat > 1 else ""
         loaded = [spec for spec in specs if not spec.settings.url]  # a running server has its model

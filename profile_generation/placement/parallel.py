@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -13,7 +13,7 @@ from profile_generation.placement.relay import Relay
 from profile_generation.report.console import note
 from profile_generation.store.schema.placement import Placement
 from profile_generation.supervise.idle_gpus import POLL_S, idle_gpus
-from profile_generation.supervise.job import PROGRESS, Event, Job, Started
+from profile_generation.supervise.job import PROGRESS, Event, Following, Job, Started
 from profile_generation.supervise.point_runner import PointRunner
 from profile_generation.sweep.sweep import Sweep
 from profile_generation.sweep.tracker import JobTracker
@@ -22,9 +22,11 @@ from profile_generation.sweep.tracker import JobTracker
 class Lanes:
     """A lane is a thread with its GPUs. Only the main thread touches the sweep and the queue: lanes send it calls."""
 
-    def __init__(self, sweep: Sweep, jobs: Sequence[Job], pool: Sequence[str]) -> None:
+    def __init__(
+        self, sweep: Sweep, jobs: Iterable[Job], following: Following | None, pool: Sequence[str]
+    ) -> None:
         self._settings, self._queue, self._pool = sweep.settings, list(jobs), pool
-        self._tracker = JobTracker(sweep, jobs)
+        self._tracker = JobTracker(sweep, self._queue, following)
         self._relay: Relay[Callable[[], object]] = Relay(sweep.settings.parallel)
         self._gpus: dict[Future[None], tuple[str, ...]] = {}
         self._said_waiting = False
@@ -65,7 +67,9 @@ class Lanes:
         )
 
     def _next_for_engine(self, done: Job) -> Job | None:
-        """With `--reuse-engine`, the first job in the queue that the lane's engine can serve."""
+        """A search's next probe, or with `--reuse-engine` the first job in the queue that the engine can serve."""
+        if self._tracker.following:
+            return self._tracker.after(done)
         for index, job in enumerate(self._queue if done.spec.settings.reuse_engine else ()):
             if job.engine_key == done.engine_key:
                 return self._queue.pop(index)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
-from profile_generation.supervise.job import Job, Started
+from profile_generation.supervise.job import Following, Job, Started
 from profile_generation.supervise.point_runner import PointRunner
 from profile_generation.sweep.sweep import Sweep
 from profile_generation.sweep.tracker import JobTracker
@@ -15,19 +15,14 @@ from profile_generation.sweep.tracker import JobTracker
 Place = Callable[[Job], Job]
 
 
-@contextlib.contextmanager
-def serial_runner(sweep: Sweep, place: Place) -> Iterator[Callable[[Sequence[Job]], None]]:
-    """Gives a function that runs jobs. A search calls it for each point, and a reused engine outlives the calls."""
-
-    def run_jobs(jobs: Sequence[Job]) -> None:
-        with contextlib.closing(JobTracker(sweep, jobs)) as tracker:
-            for job in jobs:
+def run_serially(sweep: Sweep, jobs: Iterable[Job], following: Following | None, place: Place) -> None:
+    tracker = JobTracker(sweep, [], following)
+    with contextlib.closing(PointRunner()) as runner, contextlib.closing(tracker):
+        for first in jobs:
+            tracker.expect(first)
+            job: Job | None = first
+            while job:
                 runner.run(place(job), Started(), partial(tracker.handle, job))
-
-    with contextlib.closing(PointRunner()) as runner:
-        yield run_jobs
-
-
-def run_serially(sweep: Sweep, jobs: Sequence[Job], place: Place) -> None:
-    with serial_runner(sweep, place) as run_jobs:
-        run_jobs(jobs)
+                job = tracker.after(job)
+            if following:  # each search has an engine of its own
+                runner.close()

@@ -10,6 +10,7 @@ from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.curves import curves, knee, load_of, load_words
 from profile_generation.report.guard import costing_only
+from profile_generation.report.sections.capacities import has_several, name_of, verdicts
 from profile_generation.report.sections.capacity import answer, details
 from profile_generation.report.sections.explain import efficiency_of, stalls_matter, stalls_of
 from profile_generation.report.sections.first_token import verdict
@@ -74,7 +75,11 @@ def _names(points: Sequence[Point]) -> str:
 
 
 def _capacity(run: Run) -> Iterator[Finding]:
-    if capacity := run.capacity:
+    if run.capacity and has_several(run):
+        best = run.capacity
+        text = f"{name_of(run, best)}: {answer(run, best)}."
+        yield Finding("good" if best.load else "bad", "Highest capacity:", text, verdicts(run))
+    elif capacity := run.capacity:
         lines = [f"{name}: {value}" for name, value in details(run, capacity).items()]
         found = capacity.outcome in ("found", "upper_bound")
         yield Finding("good" if found else "bad", "Capacity:", f"{answer(run, capacity)}.", lines)

@@ -22,7 +22,7 @@ from profile_generation.store.schema.run import Point, Repeat, Run
 
 
 def print_tables(tables: Iterable[Table]) -> None:
-    for table in tables:
+    for table in sorted(tables, key=lambda table: table.width is not None):
         if not table.detail:
             write(sys.stdout, _rendered(table))
 
@@ -41,6 +41,7 @@ def _rendered(table: Table) -> str:
             Text(plain(header)),
             justify="right" if numeric else "left",
             overflow="fold",
+            no_wrap=numeric and table.width is not None,
             max_width=None if index == 0 else 80,
         )
     for row in table.rows:
@@ -48,11 +49,11 @@ def _rendered(table: Table) -> str:
     is_terminal = sys.stdout is not None and sys.stdout.isatty()
     text = io.StringIO()
     # Wide enough that no figure is ever cut or folded; the terminal wraps what does not fit.
-    console = Console(file=text, width=1000, force_terminal=is_terminal, highlight=False)
+    console = Console(file=text, width=table.width or 1000, force_terminal=is_terminal, highlight=False)
     console.print(Text("\n" + plain(table.title), style="bold"))
     if table.rows:
         console.print(grid)
-    width = shutil.get_terminal_size((120, 24)).columns
+    width = table.width or shutil.get_terminal_size((120, 24)).columns
     for line in table.notes:
         console.print(Text(plain(line), style="dim"), width=width)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
@@ -116,7 +117,8 @@ def _shown(path: Path) -> str:
 
 
 def print_run(run: Run, csv_copy: str | None = None) -> None:
-    print_tables(sections.tables(run))
+    tables = sections.tables(run)
+    print_tables(table for table in tables if not table.width)
     problems: dict[str, list[str]] = {}
     for point in run.points:
         found = [f"{point.status}: {point.error.splitlines()[0]}"] if point.error else []
@@ -133,3 +135,4 @@ def print_run(run: Run, csv_copy: str | None = None) -> None:
     say(f"\nSaved in {_shown(folder)}: {', '.join(files)}, and logs and recordings under points/")
     if csv_copy and Path(csv_copy).is_file():
         say(f"CSV: {csv_copy}")
+    print_tables(table for table in tables if table.width)

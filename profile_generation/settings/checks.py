@@ -92,11 +92,6 @@ def check_placement(settings: Settings) -> None:
         return _check_client_nodes(settings)
     if not settings.ray and settings.parallel == 1:
         return
-    if settings.command == "capacity":
-        raise UsageError(
-            "capacity chooses each point from the one before, so --ray has no points to run at once. "
-            "Leave it out, or add --url and --client-nodes."
-        )
     asked = "--ray" if settings.ray else "--parallel"
     if settings.url:
         raise UsageError(
@@ -159,7 +154,7 @@ def _check_ray(settings: Settings, address: str) -> None:
             "With --ray it is Ray that chooses the GPUs. Leave --gpus out; to offer only some GPUs, "
             "set CUDA_VISIBLE_DEVICES for `ray start` on their node."
         )
-    if settings.reuse_engine:
+    if settings.reuse_engine and settings.command != "capacity":
         raise UsageError("With --ray each point is a task with its own worker. Leave --reuse-engine out.")
 
 
@@ -230,8 +225,6 @@ def _check_data(s: Settings) -> None:
         )
     else:
         refuse(s, "skip_tokenize skip_detokenize", "needs a data set: fixed shapes are never tokenized")
-    if s.command == "capacity" and max(len(s.prompt_tokens), len(s.completion_tokens)) > 1:
-        raise UsageError("capacity searches one shape at a time. Give -pt and -ct one length each.")
 
 
 def _check_load(s: Settings) -> None:
@@ -303,14 +296,13 @@ def _check_images(s: Settings) -> None:
             "--image-size needs a chat, since /v1/completions takes no images. "
             "Use --api chat, with no route at the end of --url."
         )
-    if s.command == "capacity" and len(s.image_size) > 1:
-        raise UsageError("capacity searches one shape at a time. Give --image-size one size.")
 
 
 def _check_objectives(s: Settings) -> None:
     if s.command == "capacity" and not s.slo:
         raise UsageError("capacity needs an objective, such as --slo 'ttft.p99<=500ms'.")
-    longest_output = s.random_output_len or max(s.completion_tokens)
+    # Each shape of a search must be able to meet them.
+    longest_output = s.random_output_len or (min if s.command == "capacity" else max)(s.completion_tokens)
     for limit in map(parse_limit, s.slo):
         if s.no_stream_output and limit.metric != "e2e":
             raise UsageError(f"--slo '{limit}' cannot be measured with --no-stream-output. Only e2e can.")

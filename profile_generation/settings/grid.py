@@ -85,9 +85,8 @@ class GridOptions:
     repeat: int = option(
         1,
         integer(1, 1000),
-        "measure each point in N fresh processes, interleaved across the grid",
+        "measure each point in N fresh processes, interleaved across the grid; for capacity, each search",
         "N",
-        commands=("sweep", "throughput"),
     )
     seed: int | None = option(
         None,
@@ -102,10 +101,9 @@ class GridOptions:
         "another axis: any engine flag or option, backend or python; repeatable",
         "KEY=A,B",
         shape="repeated",
-        commands=("sweep", "throughput"),
     )
     variants: dict[str, dict[str, Any]] = option(
-        {}, _variants, "named sets of engine settings", shape="config_only", commands=("sweep", "throughput")
+        {}, _variants, "named sets of engine settings", shape="config_only"
     )
     tokenizer: str | None = option(
         None, path, "a tokenizer's folder or hub name, when MODEL does not name one", "NAME"

@@ -98,15 +98,14 @@ class PlacementOptions:
     parallel: int = option(
         1,
         integer(1, 1024),
-        "points at once, each on its own GPUs",
+        "points, or capacity searches, at once, each on its own GPUs",
         "N",
-        commands=("sweep", "throughput"),
         affects_results=False,
     )
     ray: str | None = option(
         None,
         text,
-        "run each point as a task on this Ray cluster, or take --client-nodes from it",
+        "run each point or search as a task on this Ray cluster, or take --client-nodes from it",
         "ADDRESS",
         affects_results=False,
     )

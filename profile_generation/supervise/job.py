@@ -92,3 +92,5 @@ Event = Started | Phase | Advanced | Measured | Finished | Released
 PROGRESS = (Phase, Advanced)
 #: Delivers an event, and returns once it is dealt with. The answer to `Started` is whether to run the job.
 Emit = Callable[[Event], bool]
+#: Chooses the job that takes the place and the engine of one that has ended, as a search's next probe does.
+Following = Callable[[Job], Job | None]

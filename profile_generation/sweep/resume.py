@@ -42,7 +42,8 @@ def saved_run(settings: Settings) -> Run | None:
 def _never_loaded(run: Run) -> bool:
     """Whether the run ended at its first load, as after a mistyped model, and so holds nothing to lose."""
     tried = [repeat for point in run.points for repeat in point.repeats if repeat.status != "pending"]
-    return len(tried) == 1 and tried[0].status == "failed" and tried[0].engine is None
+    is_first = len(tried) == 1 or (bool(tried) and run.command == "capacity")  # it tries each variant
+    return is_first and all(repeat.status == "failed" and repeat.engine is None for repeat in tried)
 
 
 def with_seed(settings: Settings, saved: Run | None, uses_server: bool) -> Settings:

@@ -55,6 +55,8 @@ class Sweep:
         #: By variant: how its last load failed, and why its other points are left out.
         self._last_load_failure: dict[str, str] = {}
         self._given_up: dict[str, str] = {}
+        #: The variants that no bad input has yet ruled out. A search goes on while there is one.
+        self._hopeful = {repr(spec.varied) for spec in sizing}
         self._under_way: dict[tuple[str, int], Job] = {}
         self._has_loaded = self._has_results = any(point.engine for point in run.points)
         self._said: set[str] = set()
@@ -109,7 +111,7 @@ class Sweep:
         """What is left to do: one pass over the grid for each repeat, so that drift spreads over all points."""
         jobs = []
         points = [(spec, self.add(spec), self._sizing.options(spec)) for spec in specs]
-        for index in range(self.settings.repeat):
+        for index in range(max((spec.settings.repeat for spec in specs), default=0)):
             for spec, point, options in points:
                 repeat, folder = point.repeats[index], repeat_folder(self.run, point, index)
                 if repeat.status == "ok" and self._damaged.get((point.id, index), True):
@@ -182,7 +184,9 @@ class Sweep:
                 self._append_csv(point, Path(self.settings.csv))
         self.display.job_done()
         if outcome.bad_input and not self._has_loaded:
-            raise UsageError(f"{repeat.error}\nThe log is {job.folder / LOG_FILE}")
+            self._hopeful.discard(repr(job.spec.varied))
+            if not (self._hopeful and self.settings.command == "capacity"):
+                raise UsageError(f"{repeat.error}\nThe log is {job.folder / LOG_FILE}")
         with costing_only(f"the summary of {point.id}"):
             print_point(self.run, point, repeat, job.folder / LOG_FILE, self._said)
         if _replaces_good(job):

@@ -9,6 +9,7 @@ from profile_generation.supervise.job import (
     Advanced,
     Event,
     Finished,
+    Following,
     Job,
     Measured,
     Outcome,
@@ -25,8 +26,8 @@ _Key = tuple[str, int]
 class JobTracker:
     """Shows progress, and hands outcomes to the sweep in an order that it can use. For the main thread only."""
 
-    def __init__(self, sweep: Sweep, jobs: Sequence[Job]) -> None:
-        self._sweep = sweep
+    def __init__(self, sweep: Sweep, jobs: Sequence[Job], following: Following | None = None) -> None:
+        self._sweep, self.following = sweep, following
         #: The jobs that the sweep has not finished, in grid order, with the outcome of each that waits its turn.
         self._open: dict[_Key, tuple[Job, Outcome] | None] = dict.fromkeys(job.key for job in jobs)
         #: The machine and the progress bar of each job between `Started` and `Released`.
@@ -52,6 +53,15 @@ class JobTracker:
             case Released() if job.key in self._running:
                 self._running.pop(job.key)[1].close()
         return True
+
+    def expect(self, job: Job) -> None:
+        self._open[job.key] = None
+
+    def after(self, done: Job) -> Job | None:
+        """The job that is to run in the place of `done`."""
+        if job := self.following(done) if self.following else None:
+            self.expect(job)
+        return job
 
     def close(self) -> None:
         """After an interruption, the saved points that still wait their turn get their rows."""
@@ -82,7 +92,7 @@ class JobTracker:
             if job.key in self._running:
                 self._running[job.key][1].close()
             overtook = job.key != next(iter(self._open))
-            waits = overtook and outcome.bad_input
+            waits = overtook and outcome.bad_input and not self.following
             if overtook and not waits and self._sweep.run.command == "throughput":
                 self._sweep.record(job, outcome)
                 waits = self._sweep.add(job.spec).status == "ok"

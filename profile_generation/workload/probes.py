@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from profile_generation.errors import UsageError
 from profile_generation.settings.objectives import FEWEST_STEADY_SAMPLES, PER_TOKEN, parse_limit
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.variants import Variant
-from profile_generation.workload.dataset import row_tokens
+from profile_generation.workload.dataset import Dataset, row_tokens
 from profile_generation.workload.files import read_dataset
 from profile_generation.workload.key import PointKey
 from profile_generation.workload.points import (
@@ -55,12 +56,18 @@ def requests_needed(s: Settings) -> int:
 class Probes:
     """Plans a search's probes. The same loads in the same order give the same ones, which resuming needs."""
 
-    def __init__(self, variant: Variant) -> None:
-        s = variant.settings
+    def __init__(
+        self,
+        variant: Variant,
+        read: Callable[[Settings, int], Dataset] = read_dataset,
+        sent: list[PointSpec] | None = None,
+    ) -> None:
+        """Searches that share a server share `sent`, the probes so far, so that none sends another's prompts."""
+        s, self._read, self._sent = variant.settings, read, [] if sent is None else sent
         #: The fields of a `PointKey` that all probes share.
         self._shared = {**fixed_lengths(s)[0], **image_sizes(s)[0], "varied": variant.varied}
         rows = _USUAL_PROBES * (s.num_prompts or requests_needed(s)) + 4 * s.max_concurrency * s.test_round
-        self._dataset = read_dataset(s, rows)
+        self._dataset = read(s, rows)
         self._file_has_more = len(self._dataset.rows) == rows
         self._variant = with_advice(variant, self._dataset)
         self._planned: list[PointSpec] = []
@@ -134,7 +141,8 @@ class Probes:
 
     def _add(self, key: PointKey, count: int | None) -> PointSpec:
         self._latest = key, count
-        self._planned.append(self._spec(key, count, self._planned))
+        self._planned.append(self._spec(key, count, self._sent))
+        self._sent.append(self._planned[-1])
         return self._planned[-1]
 
     def _spec(self, key: PointKey, count: int | None, earlier: list[PointSpec]) -> PointSpec:
@@ -154,6 +162,6 @@ class Probes:
     def _read_on(self, wanted: int) -> None:
         """Read more rows, but none longer than the engine was sized for. The earlier ones stay in front."""
         longest = max(map(row_tokens, self._dataset.rows))
-        rows = read_dataset(self._variant.settings, wanted).rows
+        rows = self._read(self._variant.settings, wanted).rows
         self._file_has_more = len(rows) == wanted
         self._dataset = replace(self._dataset, rows=[row for row in rows if row_tokens(row) <= longest])

@@ -63,7 +63,7 @@ def test_bad_input_exits_2_before_anything_is_made(tmp_path, monkeypatch, capsys
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-@pytest.mark.parametrize("words", ["-c 64", "--parallel=2"])
+@pytest.mark.parametrize("words", ["-c 64", "--rate=2"])
 def test_capacity_refuses_the_flags_of_a_grid(capsys, words):
     assert main(["capacity", "m", *words.split()]) == 2
     assert "is a setting of sweep and throughput, not of capacity" in capsys.readouterr().err

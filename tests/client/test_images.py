@@ -21,6 +21,7 @@ from profile_generation.protocol.endpoint import endpoint_of
 from profile_generation.settings.checks import check_settings
 from profile_generation.settings.settings import make_settings
 from profile_generation.settings.variants import Variant
+from profile_generation.sweep.searches import plan_searches
 from profile_generation.workload.points import plan_points
 from profile_generation.workload.probes import Probes
 from tests.support.command import measure
@@ -174,11 +175,11 @@ def test_each_api_gets_the_images_whole(api):
     assert list(map(base64.b64decode, found)) == [jpeg(photographs(200, 100, 0), each) for each in (4, 5)]
 
 
-def test_a_search_keeps_its_one_size_and_a_trace_takes_none(tmp_path):
+def test_a_search_keeps_its_size_and_a_trace_takes_none(tmp_path):
     flags = {"model": "m", "url": "localhost:1", "image_size": "64x64", "slo": "e2e.p50<=1s"}
     assert Probes(Variant(make_settings("capacity", flags), {})).at_concurrency(2).image_size == "64x64"
-    with pytest.raises(UsageError, match="one size"):
-        check_settings(make_settings("capacity", flags | {"image_size": "64x64 32x32"}))
+    searches = plan_searches([Variant(make_settings("capacity", flags | {"image_size": "64x64 32x32"}))])
+    assert [search.probes.at_concurrency(2).image_size for search in searches] == ["64x64", "32x32"]
     (trace := tmp_path / "trace.jsonl").write_text('{"timestamp": 0, "input_length": 8, "output_length": 8}')
     with pytest.raises(UsageError, match="replayed as they are"):
         plan_points([Variant(make_settings("throughput", flags | {"dataset": trace}), {})])

@@ -37,8 +37,3 @@ def test_the_limit_on_sessions_is_each_nodes():
     check(NODES | {"max_concurrency": 2 * 65_536, "slo": "ttft.p99<=1s"}, "capacity")
     with pytest.raises(UsageError, match="--max-concurrency 65537"):
         check({"max_concurrency": 65_537, "slo": "ttft.p99<=1s"}, "capacity")
-
-
-def test_capacity_takes_a_cluster_only_for_its_clients():
-    with pytest.raises(UsageError, match="no points to run at once"):
-        check({"ray": "auto", "slo": "ttft.p99<=1s"}, "capacity")

@@ -40,7 +40,6 @@ SLO = {"slo": "ttft.p99<=1s"}
         ("sweep", {"prompt_tokens": 64, "shared_prefix": 64}, "leaves nothing"),
         ("sweep", {"completion_tokens": 1, "slo": "itl.p50<=1ms"}, "one output token"),
         ("capacity", {}, "needs an objective"),
-        ("capacity", SLO | {"prompt_tokens": [1, 2]}, "one shape"),
         ("capacity", SLO | {"max_rate": 5}, "--search rate"),
         ("capacity", SLO | {"skip_tokenize": True}, "needs a data set"),
         ("capacity", SLO | FILE | {"prompt_tokens": 5}, "gives the lengths"),

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,17 +16,27 @@ from ray import exceptions
 
 from profile_generation.placement.ray.connection import (
     NORMAL_PRIORITY,
-    Resources,
     first_line,
     fits,
     living_nodes,
+    reservations,
 )
+from profile_generation.placement.ray.mailbox import Mailbox, open_post_office
 from profile_generation.placement.ray.pieces import Piece
 from profile_generation.placement.ray.task import Origin, measure_point
 from profile_generation.report.console import note
 from profile_generation.store.journal import JOURNAL_FILE
 from profile_generation.store.schema.run import Notice, Repeat, Status
-from profile_generation.supervise.job import Event, Finished, Job, Measured, Outcome, Released, Started
+from profile_generation.supervise.job import (
+    Event,
+    Finished,
+    Following,
+    Job,
+    Measured,
+    Outcome,
+    Released,
+    Started,
+)
 from profile_generation.sweep.sweep import Sweep
 from profile_generation.sweep.tracker import JobTracker
 from profile_generation.system import interrupts
@@ -74,13 +84,18 @@ class _Task:
     #: The measurement, once it is saved and the torch trace has begun.
     measured: Outcome | None = None
     finished: bool = False
+    #: Where the task waits for the next probe of its search, and whether that probe has been chosen.
+    mailbox: Mailbox | None = None
+    followed: bool = False
 
 
 class RayDriver:
     """Keeps Ray supplied with tasks. Where a task breaks, it makes the job's last events in the task's place."""
 
-    def __init__(self, sweep: Sweep, jobs: Sequence[Job], reserved: Mapping[str, Resources]) -> None:
-        self._reserved, self._tracker = reserved, JobTracker(sweep, jobs)
+    def __init__(self, sweep: Sweep, jobs: Sequence[Job], following: Following | None) -> None:
+        self._reserved = reservations([job.spec for job in jobs], living_nodes())
+        self._tracker = JobTracker(sweep, jobs, following)
+        self._post_office = open_post_office() if following and jobs else None
         self._queue = collections.deque(map(_Task, jobs))
         #: The submitted tasks, by Ray's stream of their messages.
         self._tasks: dict[Any, _Task] = {}
@@ -115,8 +130,11 @@ class RayDriver:
             bare = dataclasses.replace(task.job, spec=msgspec.structs.replace(spec, dataset=Dataset()))
             remote = self._remote.options(name=spec.id, num_gpus=wanted["GPU"], num_cpus=wanted["CPU"])
             task.submissions += 1
+            task.mailbox = Mailbox(self._post_office) if self._post_office else None
             with interrupts.shielded():
-                self._tasks[remote.remote(bare, self._datasets[id(spec.dataset)], Origin())] = task
+                self._tasks[remote.remote(bare, self._datasets[id(spec.dataset)], Origin(), task.mailbox)] = (
+                    task
+                )
 
     def _read_all(self) -> None:
         """Running tasks are read first, or a new one would seem to share its host with the one whose place it took."""
@@ -137,6 +155,8 @@ class RayDriver:
             self._cancel(stream)
             if not task.finished:
                 self._broken(task, error)
+            else:
+                self._queue_next(task)
             return
         match message:
             case str():  # the engine's output, with --log-level
@@ -164,10 +184,28 @@ class RayDriver:
                         f"this is the point's second run: the first was lost with its node, {task.lost_on}."
                     )
                     outcome.repeat.warnings.append(Notice("node_lost", text))
-            case Released():
+            case Released() if not task.mailbox:
                 del self._tasks[stream]
         if not self._tracker.handle(task.job, event):
             self._cancel(stream)
+            self._queue_next(task)
+        elif isinstance(event, Released) and task.mailbox:
+            # A task without a next job is still read, until it has shut its engine down.
+            if job := self._next_job(task):
+                self._tasks[stream] = _Task(job, submissions=1, mailbox=task.mailbox)
+            task.mailbox.send(job)
+
+    def _next_job(self, task: _Task) -> Job | None:
+        job = None if task.followed else self._tracker.after(task.job)
+        task.followed = True
+        if job:
+            self._reserved[job.spec.id] = self._reserved[task.job.spec.id]
+        return job
+
+    def _queue_next(self, task: _Task) -> None:
+        """A search whose task is gone goes on in a new one."""
+        if job := self._next_job(task):
+            self._queue.appendleft(_Task(job))
 
     def _broken(self, task: _Task, error: Exception) -> None:
         """Fail or resubmit a job whose task broke. An engine's failure is no such case: it arrives as an outcome."""
@@ -228,6 +266,7 @@ class RayDriver:
                         with contextlib.suppress(OSError):
                             path.unlink()
             self._tracker.handle(job, Finished(task.measured or Outcome(repeat)))
+        self._queue_next(task)
 
     def _cancel(self, stream: Any) -> None:
         self._tracker.handle(self._tasks.pop(stream).job, Released())

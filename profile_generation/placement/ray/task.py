@@ -1,4 +1,4 @@
-"""What runs on a node: one job, with its events and files streamed back."""
+"""What runs on a node: one job, or the probes of one search, with its events and files streamed back."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import io
 import os
 import platform
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import msgspec
 import psutil
 import ray
 
+from profile_generation.placement.ray.mailbox import Mailbox
 from profile_generation.placement.ray.pieces import JournalTail, pieces
 from profile_generation.placement.relay import Relay
 from profile_generation.store.schema.placement import Placement
@@ -51,13 +53,12 @@ class _Stderr(io.TextIOBase):
         return len(text)
 
 
-def measure_point(job: Job, dataset: Dataset, origin: Origin) -> Iterator[object]:
+def measure_point(job: Job, dataset: Dataset, origin: Origin, mailbox: Mailbox | None) -> Iterator[object]:
     """Yields events, pieces of files and printed text. The data set travels apart from the job, since many jobs share one."""
     if origin.version != __version__:
         raise RuntimeError(f"{platform.node()} has profile_generation {__version__}, not {origin.version}")
     interrupts.stopping.clear()  # Ray uses a process again after a cancelled task
     ray_ids = [str(each) for each in ray.get_gpu_ids()]
-    destination = job.folder
     with (
         _surroundings(origin, ray_ids),
         tempfile.TemporaryDirectory(prefix="profile-generation-") as scratch,
@@ -65,33 +66,47 @@ def measure_point(job: Job, dataset: Dataset, origin: Origin) -> Iterator[object
         contextlib.redirect_stderr(_Stderr(relay)),
     ):
         uuids = tuple(gpu.uuid for gpu in gpu_inventory().visible)
-        job = dataclasses.replace(
-            job,
-            spec=msgspec.structs.replace(job.spec, dataset=dataset),
-            folder=Path(scratch),
-            gpus=uuids if len(uuids) == len(ray_ids) else None,
-        )
-        placement = Placement(node=ray.get_runtime_context().get_node_id(), gpus=list(job.gpus or ray_ids))
-        # Ray cancels a task by raising in its main thread, at any line. So the job runs on another.
-        relay.start(lambda: _run(job, Started(placement, hardware(), _machine()), relay, destination))
-        journal = JournalTail(job.folder)
+        gpus = uuids if len(uuids) == len(ray_ids) else None
+        placement = Placement(node=ray.get_runtime_context().get_node_id(), gpus=list(gpus or ray_ids))
+        started = Started(placement, hardware(), _machine())
+        job = dataclasses.replace(job, spec=msgspec.structs.replace(job.spec, dataset=dataset), gpus=gpus)
+        # Ray cancels a task by raising in its main thread, at any line. So the jobs run on another.
+        relay.start(lambda: _run_all(job, started, relay, Path(scratch), mailbox))
+        journal = JournalTail(Path(scratch))
         while relay.running:
             yield from journal.pieces()
             for message, answer in relay.receive():
                 yield from journal.pieces()
-                yield message
+                if isinstance(message, JournalTail):
+                    journal = message
+                else:
+                    yield message
                 answer(None)
 
 
-def _run(job: Job, started: Started, relay: Relay[object], destination: Path) -> None:
+def _run_all(
+    first: Job, started: Started, relay: Relay[object], scratch: Path, mailbox: Mailbox | None
+) -> None:
+    job: Job | None = first
+    with contextlib.closing(PointRunner()) as runner:
+        while job:
+            here = dataclasses.replace(job, folder=scratch / job.spec.id, gpus=first.gpus)
+            relay.send(JournalTail(here.folder))
+            _run(runner, here, started, relay, job.folder)
+            shutil.rmtree(here.folder, ignore_errors=True)
+            job = mailbox.receive() if mailbox else None
+
+
+def _run(runner: PointRunner, job: Job, started: Started, relay: Relay[object], destination: Path) -> None:
     def emit(event: Event) -> bool:
         if isinstance(event, Measured | Finished):
-            # An outcome follows its files, and these are whole only once the engine has ended.
-            runner.close()
+            # An outcome follows its files, and a log is whole only once the engine has ended.
+            repeat = event.outcome.repeat
+            if not (job.spec.settings.reuse_engine and repeat.status == "ok"):
+                runner.close()
             for piece in pieces(job.folder):
                 relay.send(piece)
             # A warning should name a file where the user will find it.
-            repeat = event.outcome.repeat
             repeat.warnings = [
                 Notice(each.code, each.message.replace(str(job.folder), str(destination)))
                 for each in repeat.warnings
@@ -99,8 +114,8 @@ def _run(job: Job, started: Started, relay: Relay[object], destination: Path) ->
         relay.send(event, wait=not isinstance(event, PROGRESS))
         return True  # the driver cancels a job that it does not want
 
-    with contextlib.closing(PointRunner()) as runner:
-        runner.run(job, started, emit)
+    job.folder.mkdir(exist_ok=True)
+    runner.run(job, started, emit)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 from profile_generation.report.guard import costing_only
 from profile_generation.report.sections import (
     answer,
+    capacities,
     capacity,
     client,
     cost,
@@ -36,6 +37,7 @@ _TOPICS = (
     groups,
     cost,
     capacity,
+    capacities,
     repeats,
     first_token,
     explain,

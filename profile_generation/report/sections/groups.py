@@ -39,7 +39,8 @@ def tables(run: Run) -> list[Table]:
     found = []
     for field, points in by_field.items():
         # A search has many probes, and the terminal shows only the two on either side of its answer.
-        ends = (run.capacity.point, run.capacity.missed_point) if run.capacity else ()
+        answers = run.capacities or filter(None, [run.capacity])
+        ends = {end for each in answers for end in (each.point, each.missed_point)}
         chosen = [point for point in points if point.id in ends] or points
         found += [_latencies(field, chosen), _objectives(field, chosen), _distributions(field, points)]
     return [table for table in found if table.rows or (table.notes and not table.detail)]

@@ -1,0 +1,171 @@
+"""The answers of several capacity searches, as one table with its verdict."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from profile_generation.analysis.capacity import why_missed
+from profile_generation.analysis.ranking import MARGIN, answers, by_shape, in_doubt, too_close
+from profile_generation.report.sections.cost import gpu_cell, gpu_notes
+from profile_generation.report.table import ABSENT, Column, Table, figure, label, some, titled
+from profile_generation.store.schema.run import Run
+from profile_generation.store.schema.traffic import Capacity
+from profile_generation.workload.key import PointKey, describe
+
+COLUMNS: list[Column] = []
+WIDTH = 80
+_LIMITS = {"queue_growing": "growing queue", "concurrency_not_reached": "short probe"}
+#: The warnings that cast doubt on an answer.
+_DOUBTS = ("slo_few_samples", "slo_unmeasured", "prompts_reused", "host_busy", "gpu_shared")
+_NAMED = 4
+
+
+def has_several(run: Run) -> bool:
+    return len(run.capacities) > 1 or any(each.repeats for each in run.capacities)
+
+
+def tables(run: Run) -> list[Table]:
+    if not has_several(run):
+        return []
+    entries = run.capacities
+    columns = {
+        "setting": [name_of(run, each) for each in entries],
+        f"capacity\n{_unit(run)}": [_load_cell(each) for each in entries],
+        "limited by": [_limit(each) for each in entries],
+        "GPUs": [
+            gpu_cell(each.gpus or (1 if each.gpus_source else None), each.gpus_source) for each in entries
+        ],
+    }
+    if any(each.cost_per_million_output_tokens for each in entries):
+        columns["cost, 1M\noutput"] = [figure(each.cost_per_million_output_tokens) for each in entries]
+    if target := run.settings.get("target_rate"):
+        columns[f"replicas\nfor {target:g}/s"] = [replicas_cell(each) for each in entries]
+    rows = [list(row) for row in zip(*columns.values())]
+    tones = {(row, 0): "good" for row, each in enumerate(entries) if each.winner}
+    notes = [*_legend(run), *_doubts(run), *verdicts(run)]
+    title = titled("Capacity, best first", run.points)
+    return [Table(title, list(columns), rows, notes, tones=tones, width=WIDTH)]
+
+
+def name_of(run: Run, capacity: Capacity) -> str:
+    """The variant, after its shape if the run has several or nothing else to tell."""
+    key = PointKey(varied=capacity.varied)
+    if len(by_shape(run.capacities)) > 1 or not capacity.varied:
+        key.prompt_tokens, key.completion_tokens = capacity.prompt_tokens, capacity.completion_tokens
+        key.image_size = capacity.image_size
+    return describe(key) or "as given"
+
+
+def _names(run: Run, capacities: Sequence[Capacity]) -> str:
+    return some([name_of(run, each) for each in capacities], _NAMED)
+
+
+def _unit(run: Run) -> str:
+    by_rate = run.settings.get("search") == "rate" or any(point.replay_speed for point in run.points)
+    return "arrivals/s" if by_rate else "sessions"
+
+
+def _load(capacity: Capacity) -> str:
+    number = figure(capacity.rate) if capacity.rate else str(capacity.concurrency or 0)
+    return f"≥{number}" if capacity.outcome == "upper_bound" else number
+
+
+def _load_cell(capacity: Capacity) -> str:
+    if not (found := sorted(answers(capacity), key=lambda each: each.load)):
+        return ABSENT
+    return _load(capacity) + (f" ({_load(found[0])}–{_load(found[-1])})" if len(found) > 1 else "")
+
+
+def _limit(capacity: Capacity) -> str:
+    if capacity.load_error:
+        return "cannot load"
+    if capacity.outcome == "upper_bound":
+        return "--max-rate" if capacity.rate else "--max-concurrency"
+    binding = capacity.binding or "unfinished"
+    return _LIMITS.get(binding, binding if "<" in binding else binding.replace("_", " "))
+
+
+def replicas_cell(capacity: Capacity) -> str:
+    if capacity.replicas is None:
+        return ABSENT
+    sign = "≤" if capacity.outcome == "upper_bound" else "" if capacity.rate else "~"
+    return f"{sign}{capacity.replicas:,}"
+
+
+def replicas_note(capacities: Sequence[Capacity]) -> list[str]:
+    if not any(each.replicas and not each.rate for each in capacities):
+        return []
+    return [
+        "~ Replicas are counted from a closed loop's requests a second. Random arrivals queue at that rate "
+        "and need more: size a fleet with --search rate."
+    ]
+
+
+def _legend(run: Run) -> Iterator[str]:
+    if any(each.repeats for each in run.capacities):
+        yield "Each row is its median search, with the range of the repeats."
+    if any(each.cost_per_million_output_tokens for each in run.capacities):
+        yield "The cost is that of a million output tokens, at the capacity."
+    yield from gpu_notes(each.gpus_source for each in run.capacities)
+    yield from replicas_note(run.capacities)
+
+
+def _doubts(run: Run) -> Iterator[str]:
+    points = {point.id: point for point in run.points}
+    warned: dict[str, list[Capacity]] = {}
+    for each in run.capacities:
+        name, searches = name_of(run, each), each.repeats or [each]
+        if errors := [one.load_error for one in searches if one.load_error]:
+            when = (
+                "cannot load"
+                if len(errors) == len(searches)
+                else f"did not load in {len(errors)} of its repeats"
+            )
+            yield f"{name} {when}: {textwrap.shorten(errors[0], 300)}"
+        for one in answers(each):
+            last = points.get(one.probes[-1]) if one.probes else None
+            if one.point and last and last.id != one.point and not why_missed(last):
+                yield f"{label(last)} passed, above a load that missed, so that answer may be too low."
+        decisive = (points.get(end or "") for one in answers(each) for end in (one.point, one.missed_point))
+        for code in {w.code for point in decisive if point for w in point.warnings}.intersection(_DOUBTS):
+            warned.setdefault(code, []).append(each)
+    for code, which in sorted(warned.items()):
+        yield f"Warning {code} at the answer of {_names(run, which)}."
+    if any(repeat.host_shared for point in run.points for repeat in point.repeats):
+        yield "Searches ran side by side on one host, and shared its CPUs."
+
+
+def verdicts(run: Run) -> list[str]:
+    """For each shape that has several variants, who won or why nobody did."""
+    return [line for group in by_shape(run.capacities) if len(group) > 1 for line in _verdict(run, group)]
+
+
+def _verdict(run: Run, group: Sequence[Capacity]) -> Iterator[str]:
+    leader, close = too_close(group)
+    name = name_of(run, leader)
+    if doubted := in_doubt(group):
+        if all(one.outcome != "unfinished" for each in doubted for one in each.repeats or [each]):
+            yield f"No winner: other programs disturbed {_names(run, doubted)}. Search again on a quiet machine."
+        else:
+            yield "No winner yet: not every search has finished. Go on with --resume."
+        return
+    if not leader.load:
+        yield "No winner: no setting meets the objectives."
+        return
+    if leader.winner:
+        how = "the spread of the repeats" if leader.repeats else f"taken as {MARGIN - 1:.0%} without --repeat"
+        yield f"Winner: {name}. It leads by more than the noise ({how})."
+    elif bounded := [each for each in close if any(one.outcome == "upper_bound" for one in answers(each))]:
+        bound = "--max-rate" if leader.rate else "--max-concurrency"
+        yield f"No winner: {_names(run, bounded)} still passed at the upper bound. Raise {bound}."
+    elif close:
+        remedy = "More repeats may tell" if leader.repeats else "--repeat 3 measures the noise"
+        yield f"No winner: {name} is within the noise of {_names(run, close)}. {remedy}."
+    else:
+        yield f"No winner: only {name} loaded."
+    known = [each for each in group if each.load]
+    if len({each.gpus for each in known}) > 1 and all(each.gpus_source != "unknown" for each in known):
+        leader, close = too_close(group, per_gpu=True)
+        lead = f"within the noise of {_names(run, close)}" if close else "by more than the noise"
+        yield f"For each GPU, {name_of(run, leader)} serves the most, {lead}."
