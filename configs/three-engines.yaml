@@ -1,6 +1,7 @@
 # lmdeploy, vLLM and SGLang in-process, into one report, with the same prompts, lengths and limits.
 #
 #   profile-generation --config configs/three-engines.yaml --out runs/engines
+#   profile-generation compare runs/engines --by variant
 #
 # Each engine pins its own torch, so each has an environment, made once:
 #   for e in lmdeploy vllm sglang; do python -m venv $e-env && $e-env/bin/pip install $e; done

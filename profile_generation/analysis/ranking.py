@@ -74,14 +74,22 @@ def exceeds(high: Capacity, low: Capacity, per_gpu: bool = False) -> bool:
         return False
     scale = (low.gpus or 1) / (high.gpus or 1) if per_gpu else 1
     loads_a, loads_b = [each.load * scale for each in a], [each.load for each in b]
-    if min(len(a), len(b)) < 2:
+    if (spread := noise(high, low, scale)) is None:
         return low.ceiling is not None and min(loads_a) >= low.ceiling
+    return statistics.fmean(loads_a) - statistics.fmean(loads_b) > spread
+
+
+def noise(first: Capacity, second: Capacity, scale: float = 1) -> float | None:
+    """Half the 95% interval of the difference of two capacities, the first times `scale`. It needs repeats."""
+    a, b = [each.load * scale for each in answers(first)], [each.load for each in answers(second)]
+    if min(len(a), len(b)) < 2:
+        return None
     degrees = len(a) + len(b) - 2
-    variance = sum(statistics.variance(each) * (len(each) - 1) for each in (loads_a, loads_b)) / degrees
+    variance = sum(statistics.variance(each) * (len(each) - 1) for each in (a, b)) / degrees
     # Answers come in steps, so repeats that agree are still uncertain within one.
-    step = max(scale, 1) if high.rate is None else high.load * scale * (RATE_RESOLUTION - 1)
-    error = math.sqrt((variance + step**2 / 12) * (1 / len(a) + 1 / len(b)))
-    return statistics.fmean(loads_a) - statistics.fmean(loads_b) > t_95(degrees) * error
+    higher = max(first.load * scale, second.load)
+    step = higher * (RATE_RESOLUTION - 1) if first.rate or second.rate else max(scale, 1)
+    return t_95(degrees) * math.sqrt((variance + step**2 / 12) * (1 / len(a) + 1 / len(b)))
 
 
 def by_shape(capacities: Sequence[Capacity]) -> list[list[Capacity]]:

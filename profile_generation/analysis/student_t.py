@@ -40,8 +40,12 @@ def _continued_fraction(a: float, b: float, x: float) -> float:
 @functools.lru_cache(maxsize=1024)
 def t_95(degrees_of_freedom: float) -> float:
     """The standard errors in half a 95% interval, for one degree of freedom or more."""
-    low, high = 1.9, 13.0
-    while high - low > 1e-12:
-        middle = (low + high) / 2
-        low, high = (middle, high) if two_sided_p(middle, degrees_of_freedom) > 0.05 else (low, middle)
-    return high
+    half = (degrees_of_freedom + 1) / 2
+    peak = math.exp(math.lgamma(half) - math.lgamma(half - 0.5)) / math.sqrt(math.pi * degrees_of_freedom)
+    # Newton's method. The tail is convex, so from a start below the answer no step goes past it.
+    t, step = 1.9599 + 2.37 / degrees_of_freedom, math.inf
+    while step > 1e-7:
+        density = peak * (1 + t * t / degrees_of_freedom) ** -half
+        step = (two_sided_p(t, degrees_of_freedom) - 0.05) / (2 * density)
+        t += step
+    return t

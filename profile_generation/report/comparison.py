@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 
 from profile_generation.analysis.compare.gates import worse_by
-from profile_generation.analysis.compare.result import Change, Comparison, Difference, Estimate, Pair
+from profile_generation.analysis.compare.result import Answers, Change, Comparison, Difference, Estimate, Pair
+from profile_generation.analysis.ranking import MARGIN
 from profile_generation.report.table import (
     ABSENT,
     Table,
     figure,
     qualified,
     size,
+    size_unit,
     some,
 )
-from profile_generation.workload.key import describe
+from profile_generation.store.schema.traffic import Capacity
+from profile_generation.workload.key import PointKey, describe
 
 _MOST_NAMED = 4
 _UNEQUAL_TOKENS = (
@@ -34,6 +37,7 @@ def tables(comparison: Comparison) -> list[Table]:
         _differences("Other differences", comparison.other_differences, comparison),
         _not_compared(comparison),
         _changes(comparison),
+        _capacities(comparison),
     ]
     found = [table for table in found if table.rows]
     if not comparison.unfair and any(pair.changes for pair in comparison.points):
@@ -43,7 +47,7 @@ def tables(comparison: Comparison) -> list[Table]:
     return found
 
 
-def _label(pair: Pair) -> str:
+def _label(pair: PointKey) -> str:
     return describe(pair) or "point"
 
 
@@ -61,9 +65,9 @@ def _not_compared(comparison: Comparison) -> Table:
     rows = [
         [_label(pair), pair.a_status, pair.b_status]
         for pair in comparison.points
-        if not pair.a_status == pair.b_status == "ok"
+        if not (comparison.capacities or pair.a_status == pair.b_status == "ok")
     ]
-    return Table("Points not compared", ["point", "A", "B"], rows, ["A point must be ok in both runs."])
+    return Table("Points not compared", ["point", "A", "B"], rows, ["A point must be ok in both A and B."])
 
 
 def _value(estimate: Estimate, unit: str) -> str:
@@ -77,6 +81,19 @@ def _ratio(value: float | None) -> str:
     return ABSENT if value is None else f"{value:.3f}" if value < 100 else f"{value:.3g}"
 
 
+def _difference(change: Change) -> str:
+    """B − A in the metric's unit, with half of its interval."""
+    if change.difference is None:
+        return ABSENT
+    half = None if change.difference_high is None else change.difference_high - change.difference
+    largest = max(abs(change.difference), half or 0)
+    unit, scale = size_unit(largest) if change.unit == "bytes" else (change.unit, 1)
+    decimals = len(figure(largest / scale).partition(".")[2])
+    spread = "" if half is None else f" ± {half / scale:,.{decimals}f}"
+    text = f"{change.difference / scale:+,.{decimals}f}{spread} {unit}"
+    return qualified(text, change.a.estimated or change.b.estimated)
+
+
 def _row(pair: Pair, change: Change) -> list[str]:
     rounds = "round" in (change.a.sample, change.b.sample)
     return [
@@ -84,11 +101,18 @@ def _row(pair: Pair, change: Change) -> list[str]:
         change.metric,
         _value(change.a, change.unit),
         _value(change.b, change.unit),
+        _difference(change),
         _ratio(change.ratio),
         ABSENT if change.low is None else f"{_ratio(change.low)} to {_ratio(change.high)}",
         f"{change.a.samples}/{change.b.samples}{'†' if rounds else ''}",
         change.verdict + ("" if pair.equal_tokens else " ‡"),
     ]
+
+
+def _may_be_trend(change: Change) -> bool:
+    """Whether one pass's trend is at least half of a change that was found."""
+    found = change.verdict in ("better", "worse")
+    return found and abs(change.trend or 0) >= abs(worse_by(change)) / 2
 
 
 def _changes(comparison: Comparison) -> Table:
@@ -97,8 +121,15 @@ def _changes(comparison: Comparison) -> Table:
     notes = []
     if any(change.low is not None for _, change in pairs):
         notes.append(
-            "A and B are means over n samples. Each interval stands alone; the verdicts are corrected for "
-            "the number of comparisons, so an interval may exclude 1 without a detectable change."
+            "A and B are means over n samples, and ± is a 95% interval. Each interval stands alone; the verdicts "
+            "are corrected for the number of comparisons, so an interval may exclude 1 without a detectable change."
+        )
+    if any(change.paired for _, change in pairs):
+        notes.append("Repeats are paired by their pass over the grid, which cancels drift between passes.")
+    if trends := [f"{c.metric} at {_label(pair)} ({c.trend:+.1%})" for pair, c in pairs if _may_be_trend(c)]:
+        notes.append(
+            f"These drift steadily from pass to pass: {some(trends, _MOST_NAMED)}. Each pass measures the variants "
+            "in the same order, so much of their change may be drift. Measure again in the reverse order."
         )
     if any(estimate.sample == "round" for estimate in estimates):
         notes.append(
@@ -115,34 +146,83 @@ def _changes(comparison: Comparison) -> Table:
         names = list(dict.fromkeys(change.metric for _, change in pairs if change.reason == why))
         notes.append(f"Too little data for {some(names, _MOST_NAMED)}: {why}.")
     notes += [f"{each}." for each in comparison.damaged[:_MOST_NAMED]]
-    headers = ["point", "metric", "A", "B", "B ÷ A", "95% interval", "n", "verdict"]
+    headers = ["point", "metric", "A", "B", "B − A", "B ÷ A", "95% interval", "n", "verdict"]
     title = "Changes (simulated)" if comparison.simulated else "Changes"
-    return Table(title, headers, [_row(pair, change) for pair, change in pairs], notes)
+    # The probes that two searches share would scroll their answers away.
+    detail = bool(comparison.capacities) and not any(change.gate for _, change in pairs)
+    return Table(title, headers, [_row(pair, change) for pair, change in pairs], notes, detail)
+
+
+def _answer(capacity: Capacity | None, estimate: Estimate | None) -> str:
+    if capacity is None or capacity.load_error or capacity.outcome == "unfinished":
+        return "missing" if capacity is None else "not loaded" if capacity.load_error else "unfinished"
+    if not (load := estimate.value if estimate else capacity.load):
+        return "none"
+    bound = "≥" if capacity.outcome == "upper_bound" else ""
+    return f"{bound}{load:.4g} {'arrivals/s' if capacity.rate else 'sessions'}"
+
+
+def _capacities(comparison: Comparison) -> Table:
+    def row(each: Answers) -> list[str]:
+        change, sides = each.change, (each.a, each.b)
+        limits = " → ".join(dict.fromkeys((side and side.binding) or ABSENT for side in sides))
+        if change is None:
+            return [_search(each), *(_answer(side, None) for side in sides), *[ABSENT] * 3, limits, ABSENT]
+        answers = _answer(each.a, change.a), _answer(each.b, change.b)
+        samples = f"{change.a.samples}/{change.b.samples}"
+        return [
+            _search(each),
+            *answers,
+            _difference(change),
+            _ratio(change.ratio),
+            samples,
+            limits,
+            change.verdict,
+        ]
+
+    changes = [each.change for each in comparison.capacities if each.change]
+    notes = [f"Too little data: {why}." for why in dict.fromkeys(c.reason for c in changes if c.reason)]
+    if any(min(change.a.samples, change.b.samples) < 2 for change in changes):
+        notes.append(
+            f"One search shows no noise, so a change counts from a factor of {MARGIN:g}. Search with --repeat 3."
+        )
+    headers = ["search", "A", "B", "B − A", "B ÷ A", "n", "limited by", "verdict"]
+    title = "Capacity (simulated)" if comparison.simulated else "Capacity"
+    return Table(title, headers, [*map(row, comparison.capacities)], notes)
+
+
+def _search(answers: Answers) -> str:
+    return describe(answers) or "the search"
 
 
 def _gate_notes(comparison: Comparison) -> list[str]:
-    failed, close = [], []
+    failed, close, changes = [], [], []
     undecided = defaultdict(list)
     for pair in comparison.points:
         if pair.gate == "failed":
             failed.append(f"{_label(pair)} was ok in A and is {pair.b_status} in B.")
         if pair.gate == "undecided":
             undecided[_UNEQUAL_TOKENS].append(_label(pair))
-            continue
-        for change in pair.changes:
-            name, worse = f"{change.metric} at {_label(pair)}", worse_by(change)
-            if change.gate == "failed":
-                limit = f"{100 * (change.threshold or 0):g}%"
-                failed.append(f"{name} is {worse:.1%} worse; the limit is {limit}.")
-            elif change.gate == "undecided":
-                undecided[change.reason or ""].append(name)
-            elif change.threshold is not None and worse > change.threshold:
-                close.append(f"{name} ({worse:.1%})")
+        else:
+            changes += [(_label(pair), change) for change in pair.changes]
+    for each in comparison.capacities:
+        if each.change:
+            changes.append((_search(each), each.change))
+        elif each.gate == "failed":
+            failed.append(f"{_search(each)} has an answer in A and is {_answer(each.b, None)} in B.")
+    for label, change in changes:
+        name, worse = f"{change.metric} at {label}", worse_by(change)
+        if change.gate == "failed":
+            failed.append(f"{name} is {worse:.1%} worse; the limit is {100 * (change.threshold or 0):g}%.")
+        elif change.gate == "undecided":
+            undecided[change.reason or ""].append(name)
+        elif change.threshold is not None and worse > change.threshold:
+            close.append(f"{name} ({worse:.1%})")
     notes = failed + [f"Cannot judge {some(names, _MOST_NAMED)}: {why}." for why, names in undecided.items()]
     if comparison.gate == "undecided" and not notes:
         notes.append("No point has a gated metric in both runs, so there is nothing to judge.")
     if comparison.gate == "passed":
-        judged = sum(change.gate == "passed" for pair in comparison.points for change in pair.changes)
+        judged = sum(change.gate == "passed" for _, change in changes)
         notes.append(f"No gated change of {judged} is both significant and past its limit.")
     if close:
         named = some(close, _MOST_NAMED)

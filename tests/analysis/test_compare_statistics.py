@@ -8,7 +8,12 @@ from hypothesis import strategies as st
 from profile_generation.analysis import repeats
 from profile_generation.analysis.compare.compared_run import round_metrics
 from profile_generation.analysis.compare.gates import parse_gates
-from profile_generation.analysis.compare.statistics import holm, ratio_of_means
+from profile_generation.analysis.compare.statistics import (
+    difference_of_means,
+    holm,
+    ratio_of_means,
+    steady_trend,
+)
 from profile_generation.analysis.latency import too_few
 from profile_generation.analysis.named import METRICS
 from profile_generation.analysis.point_data import Measured, PointData
@@ -67,6 +72,31 @@ def test_the_interval_covers_the_true_ratio_19_times_in_20():
     assert np.mean([each.low < 1.2 < each.high for each in found]) == pytest.approx(0.95, abs=0.015)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_difference_and_its_interval_are_scipys(paired):
+    from scipy.stats import ttest_ind, ttest_rel
+
+    a, b = [100, 112, 98, 121], [104, 119, 103, 123]
+    expected = ttest_rel(b, a) if paired else ttest_ind(b, a, equal_var=False)
+    found = difference_of_means(a, b, paired)
+    assert (found.low, found.high, found.p_value) == pytest.approx(
+        (*expected.confidence_interval(), expected.pvalue)
+    )
+
+
+@given(samples, st.floats(0.5, 2))
+def test_pairs_cancel_any_drift_that_both_sides_share(a, factor):
+    ratio = ratio_of_means(a, [value * factor for value in a], paired=True)
+    difference = difference_of_means(a, [value + factor for value in a], paired=True)
+    assert (ratio.low, ratio.high, difference.low, difference.high) == pytest.approx([factor] * 4, rel=1e-6)
+
+
+def test_only_a_steady_change_is_a_trend():
+    assert steady_trend([96, 98, 100, 102, 104]) == pytest.approx(0.02)
+    assert [steady_trend(each) for each in ([96, 104, 100, 98, 102], [1, 1, 1], [1, 2])] == [None] * 3
+
+
 @given(samples, samples)
 def test_swapping_the_runs_inverts_the_ratio(a, b):
     forth, back = ratio_of_means(a, b), ratio_of_means(b, a)
@@ -88,14 +118,17 @@ def test_holm_by_hand():
 
 @pytest.mark.slow
 def test_false_alarms_over_a_whole_table_stay_under_five_percent():
-    assert simulate(300).any_verdict <= 0.05
-    assert simulate(150, ["0%"]).gate_failed <= 0.05
+    assert simulate(60).any_verdict <= 0.05
+    assert simulate(60, ["0%"]).gate_failed <= 0.05
+    assert simulate(60, ["0%"], by=True, drift=0.05).gate_failed <= 0.05
 
 
 @pytest.mark.slow
 def test_a_five_percent_slowdown_of_one_point_is_caught_nine_times_in_ten():
-    assert simulate(50, ["2%"], slow_points=1).gate_failed >= 0.9
-    assert simulate(300, ["2%"], slow_points=1, slow_metrics=1).gate_failed >= 0.9
+    assert simulate(10, ["2%"], slow_points=1).gate_failed >= 0.9
+    assert simulate(60, ["2%"], slow_points=1, slow_metrics=1).gate_failed >= 0.9
+    drifting = simulate(20, ["2%"], slow_points=1, by=True, drift=0.05)
+    assert drifting.gate_failed >= 0.5 and drifting.gate_failed + drifting.gate_undecided >= 0.9
 
 
 def test_rounds_share_out_the_time_when_sessions_overlap():

@@ -86,7 +86,9 @@ def test_without_a_gate_it_only_reports(compare):
         "ttft.p50": (0.5, "better"),
         "tpot.p50": (1, "no detectable change"),
         "itl.p99": (1, "no detectable change"),
+        "e2e.p50": (round(1295 / 1320, 6), "better"),
     }
+    assert "-25.0 ± 0.0 ms" in found.text and "-20.0 ± 0.1 tok/s" in found.text
     assert "0.799 to 0.801" in found.text
 
 

@@ -1,16 +1,13 @@
 """Whole commands on the published vLLM and SGLang, whose steps the shims stand in for."""
 
-import itertools
+import json
 
-import msgspec
 import pytest
 import yaml
 
-from profile_generation.store.folder import load_run
 from profile_generation.store.recording import load_recording
 from tests.support import lmdeploy_envs
-from tests.support.command import ROOT
-from tests.support.compared import compared
+from tests.support.command import ROOT, cli
 from tests.support.nvml import Driver
 from tests.support.shimmed import ENGINES, SGLANG_OPTIONS, Shimmed, python_of
 from tests.support.tiny_model import tiny_model
@@ -119,12 +116,12 @@ def test_the_shipped_comparison_of_three_engines_is_fair(tmp_path):
         assert all(
             name in (done.folder / "report.html").read_text() for name in ("lmdeploy", "vLLM", "SGLang")
         )
-    whole = load_run(done.folder)
-    for pair in itertools.combinations(whole.points, 2):
-        found = compared(*(msgspec.structs.replace(whole, points=[point]) for point in pair))
-        assert len(found.points) == 1
-        assert [each for each in found.unfair if each.what != "disturbances"] == []
-        differing = {each.what for each in found.other_differences}
-        assert "prefill tokens a step" in differing
+    for baseline in ("lmdeploy", "vllm"):
+        cli(tmp_path, "compare", "run", "--by", "variant", "--baseline", baseline, "--json", "by.json")
+        found = json.loads((tmp_path / "by.json").read_text())
+        assert {point["varied"]["variant"] for point in found["points"]} == pythons.keys() - {baseline}
+        assert [each for each in found["unfair"] if each["what"] != "disturbances"] == []
+        differing = {(each["what"], n) for each in found["other_differences"] for n in each["points"]}
+        assert {("prefill tokens a step", n) for n in (0, 1)} <= differing
         alike = "--session-len --cache-block-seq-len --dtype --tp --cache-max-entry-count"
-        assert not differing & set(alike.split())
+        assert not {what for what, _ in differing} & set(alike.split())

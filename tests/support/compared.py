@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from profile_generation.analysis.compare.compared_run import ComparedRun
-from profile_generation.analysis.compare.comparison import compare
+from profile_generation.analysis.compare.comparison import compare, compare_variants
 from profile_generation.analysis.compare.gates import parse_gates
+from profile_generation.analysis.compare.variants import split
 from profile_generation.store.folder import save_run
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.memory import Memory
@@ -21,6 +23,7 @@ def repeat(index, rate=100.0, ttft=50.0, tpot=10.0, tail=20.0, peak_bytes=None):
         ttft_ms=Distribution(count=10, mean=ttft, p50=ttft, p99=2 * ttft),
         tpot_ms=Distribution(count=10, p50=tpot),
         itl_ms=Distribution(count=1270, p50=tpot, p99=tail),
+        e2e_ms=Distribution(count=10, p50=ttft + 127 * tpot),
         requests_ok=10,
         input_tokens=1280,
         output_tokens=1280,
@@ -65,6 +68,21 @@ def compared(a, b, *gates):
     return compare(ComparedRun("a", a), ComparedRun("b", b), parse_gates(gates))
 
 
+def variants_of(key, points_by_value):
+    """One run, in which `key` has each value at that value's points."""
+    points = [
+        replace(each, id=f"{each.id}-{value}-{n}", varied=each.varied | {key: value})
+        for value, points in points_by_value.items()
+        for n, each in enumerate(points)
+    ]
+    return run_of(*points)
+
+
+def compared_by(run, key, *gates, baseline=None):
+    whole = ComparedRun("run", run)
+    return compare_variants(whole, split(whole, key, baseline), parse_gates(gates))
+
+
 @dataclass(frozen=True)
 class Rates:
     """Shares of the trials."""
@@ -74,23 +92,32 @@ class Rates:
     any_verdict: float
 
 
-def simulate(trials, gates=(), *, slow_points=0, slow_metrics=4, repeats=5, noise=0.01, seed=0):
-    """Compare two 20-point runs whose figures carry independent normal noise.
+def simulate(trials, gates=(), *, slow_points=0, slow_metrics=4, repeats=5, by=False, drift=0.0, trend=0.0):
+    """Compare two sides of 20 points whose figures carry 1% of independent normal noise. Seeded.
 
-    In B, the first `slow_metrics` figures of the first `slow_points` points take 5% longer.
+    In B, the first `slow_metrics` figures of the first `slow_points` points take 5% longer. With `by` the sides are
+    variants of one run. Each pass has a speed of its own, whose deviation is `drift`. The machine also slows
+    steadily, by `trend` a pass, and B is measured half a pass after A.
     """
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
+    passes = np.arange(repeats)
 
-    def measured(slow):
-        times = 1 + noise * rng.standard_normal((20, repeats, 4))
+    def measured(slow, speeds, lag):
+        times = 1 + 0.01 * rng.standard_normal((20, repeats, 4))
+        times *= (speeds * (1 + trend) ** (passes + lag))[:, None]
         times[:slow, :, :slow_metrics] *= 1.05
         figures = [[(100 / a, 50 * b, 10 * c, 20 * d) for a, b, c, d in each] for each in times.tolist()]
         each_point = [[repeat(n, *values) for n, values in enumerate(each)] for each in figures]
-        return run_of(*(point(n + 1, repeats=each) for n, each in enumerate(each_point)))
+        return [point(n + 1, repeats=each) for n, each in enumerate(each_point)]
 
     outcomes = []
     for _ in range(trials):
-        found = compared(measured(0), measured(slow_points), *gates)
+        speeds = np.exp(drift * rng.standard_normal(repeats)) if drift else 1
+        a, b = measured(0, speeds, 0), measured(slow_points, speeds, 0.5)
+        if by:
+            found = compared_by(variants_of("side", {"a": a, "b": b}), "side", *gates)
+        else:
+            found = compared(run_of(*a), run_of(*b), *gates)
         verdicts = {change.verdict for pair in found.points for change in pair.changes}
         outcomes.append(
             (found.gate == "failed", found.gate == "undecided", bool(verdicts & {"better", "worse"}))

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +27,8 @@ from profile_generation.store.schema.run import Point, Repeat, Run
 
 #: More rounds than this are taken in consecutive groups, which are also closer to independent.
 _MOST_ROUNDS = 30
+#: A metric's value, and the samples that it is the mean of, by the index of their repeat or round.
+Measurement = tuple[Estimate, dict[int, float]]
 
 
 @dataclass
@@ -39,25 +41,26 @@ class ComparedRun:
     damaged: list[str] = field(default_factory=list)
     _rounds: dict[str, list[Repeat]] = field(default_factory=dict)
 
-    def measure(self, point: Point, metric: Metric) -> tuple[Estimate, list[float]]:
-        """The metric's value, and the samples that it is the mean of."""
+    def measure(self, point: Point, metric: Metric) -> Measurement:
         if self.from_csv and metric.name.startswith(("memory.", "energy.")):
-            return Estimate(), []  # a CSV gives one GPU's share, and not the number of GPUs
-        holders: Sequence[Point | Repeat] = [repeat for repeat in point.repeats if repeat.status == "ok"]
+            return Estimate(), {}  # a CSV gives one GPU's share, and not the number of GPUs
+        holders: Mapping[int, Point | Repeat] = {r.index: r for r in point.repeats if r.status == "ok"}
         sample: Sample = "repeat"
         if len(holders) < 2:
-            holders = [point]
+            holders = {0: point}
             if metric.path[0] == "metrics" and (rounds := self._rounds_of(point)):
-                holders, sample = rounds, "round"
+                holders, sample = dict(enumerate(rounds)), "round"
         elif metric.name == ENERGY:
             holders = self._with_energy(point)
-        values = [value for value in map(metric.read, holders) if value is not None]
+        values = {n: value for n, holder in holders.items() if (value := metric.read(holder)) is not None}
         if not values:
-            return Estimate(), []
+            return Estimate(), {}
         # The median of a single request is that request, which is all that a round of one session has.
         tail = None if metric.percent == 50 else metric.percent
-        thin = any(tail and latency.too_few(metric.distribution(holder), tail) for holder in holders)
-        found = Estimate(value=statistics.fmean(values), samples=len(values), sample=sample, thin=thin)
+        thin = any(tail and latency.too_few(metric.distribution(each), tail) for each in holders.values())
+        found = Estimate(
+            value=statistics.fmean(values.values()), samples=len(values), sample=sample, thin=thin
+        )
         found.estimated = estimated(point, *metric.path)
         return found, values
 
@@ -75,14 +78,15 @@ class ComparedRun:
             self._rounds[point.id] = [Repeat(index=n, metrics=each) for n, each in enumerate(found)]
         return self._rounds[point.id]
 
-    def _with_energy(self, point: Point) -> list[Point]:
+    def _with_energy(self, point: Point) -> dict[int, Point]:
         """A point for each repeat, with the energy from its files. run.json holds only the whole point's."""
         point_data, damaged = load_point_data(self.run, point)
         self.damaged += damaged
-        singles = []
+        singles = {}
         for each in point_data.measured:
-            singles.append(Point(id=point.id, metrics=each.repeat.metrics, memory=each.repeat.memory))
-            energy.annotate(singles[-1], PointData(point_data.inputs, [each]))
+            single = Point(id=point.id, metrics=each.repeat.metrics, memory=each.repeat.memory)
+            energy.annotate(single, PointData(point_data.inputs, [each]))
+            singles[each.repeat.index] = single
         return singles
 
 

@@ -5,21 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from profile_generation.analysis.compare.result import Change, Outcome, Pair
+from profile_generation.analysis.compare.result import Answers, Change, Outcome, Pair
 from profile_generation.analysis.named import METRICS, metric_named
 from profile_generation.errors import UsageError
 
 GATED_BY_DEFAULT = ("output_tok_per_s", "ttft.p50", "tpot.p50")
+#: What a bare percentage gates between two searches, whose probes are only the way to it.
+CAPACITY = "capacity"
 #: An estimate this much worse that is still not significant shows data too noisy to judge.
 BLIND_SPOT = 0.25
 #: The same with two samples, where even a small spread makes the test blind.
 BLIND_SPOT_OF_TWO = 0.1
 #: With fewer samples, the correction over a whole table can hide a change that is plain by itself.
 ENOUGH_SAMPLES = 5
+#: So it can with fewer pairs than this. A change under `PLAIN` does not count, or a gate at 0% would never pass.
+ENOUGH_PAIRS = 9
+PLAIN = 0.02
 _GATE = re.compile(r"(?:(.+?)\s*[:=]\s*)?(\d+\.?\d*|\.\d+)\s*%", re.ASCII)
 
 
-def parse_gates(texts: Iterable[str]) -> dict[str, float]:
+def parse_gates(texts: Iterable[str], searches: bool = False) -> dict[str, float]:
     """By metric, the share by which it may get worse. A named gate overrides the bare one."""
     stated: dict[str | None, float] = {}
     for text in (piece.strip() for each in texts for piece in re.split(r"(?<=%)[\s,]+(?=\S)", each)):
@@ -33,10 +38,12 @@ def parse_gates(texts: Iterable[str]) -> dict[str, float]:
         if name in stated:
             raise UsageError(f"--fail-if-worse: {name or 'the bare percentage'} is given twice. Keep one.")
         stated[name] = float(found[2]) / 100
-    gates = dict.fromkeys(GATED_BY_DEFAULT, stated[None]) if None in stated else {}
+    gates = (
+        dict.fromkeys([CAPACITY] if searches else GATED_BY_DEFAULT, stated[None]) if None in stated else {}
+    )
     gates |= {name: share for name, share in stated.items() if name}
     for name, share in gates.items():
-        if METRICS[name].higher_is_better and share >= 1:
+        if _higher_is_better(name) and share >= 1:
             raise UsageError(
                 f"--fail-if-worse: {name} cannot fall by {share:.0%}, so that gate could never fail. "
                 "Choose less than 100%, or name the metric, as in ttft.p50:100%."
@@ -44,17 +51,23 @@ def parse_gates(texts: Iterable[str]) -> dict[str, float]:
     return gates
 
 
+def _higher_is_better(name: str) -> bool:
+    return name == CAPACITY or METRICS[name].higher_is_better
+
+
 def worse_by(change: Change) -> float:
     """As a share of A's value; negative where B is better, and 0 without a ratio."""
     if change.ratio is None:
         return 0.0
-    return 1 - change.ratio if METRICS[change.metric].higher_is_better else change.ratio - 1
+    return 1 - change.ratio if _higher_is_better(change.metric) else change.ratio - 1
 
 
-def decide(pairs: list[Pair]) -> Outcome:
+def decide(pairs: list[Pair], capacities: list[Answers]) -> Outcome:
     """Mark each gated change and point, and return the outcome of the whole."""
-    outcomes: set[Outcome | None] = set()
+    outcomes: set[Outcome | None] = {each.gate for each in capacities}
     for pair in pairs:
+        if capacities and all(change.threshold is None for change in pair.changes):
+            continue  # two searches visit different loads, so a probe is never lost
         if pair.a_status == "ok" and pair.b_status != "ok":
             pair.gate = "failed"
         elif not pair.equal_tokens:
@@ -73,10 +86,14 @@ def _blind(change: Change, threshold: float) -> bool:
     samples = min(change.a.samples, change.b.samples)
     if worse_by(change) > max(threshold, BLIND_SPOT_OF_TWO if samples == 2 else BLIND_SPOT):
         return True
-    if samples >= ENOUGH_SAMPLES or change.low is None or change.high is None:
+    if (
+        samples >= (ENOUGH_PAIRS if change.paired else ENOUGH_SAMPLES)
+        or change.low is None
+        or change.high is None
+    ):
         return False
-    at_least = 1 - change.high if METRICS[change.metric].higher_is_better else change.low - 1
-    return at_least > threshold
+    at_least = 1 - change.high if _higher_is_better(change.metric) else change.low - 1
+    return at_least > (threshold if samples < ENOUGH_SAMPLES else max(threshold, PLAIN))
 
 
 def _decide(change: Change, threshold: float) -> Outcome:

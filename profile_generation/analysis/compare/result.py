@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from profile_generation.store.schema.traffic import Capacity
 from profile_generation.workload.key import PointKey
 
 Verdict = Literal["better", "worse", "no detectable change", "too little data"]
@@ -41,6 +42,14 @@ class Change(Struct, kw_only=True):
     ratio: float | None = None
     low: float | None = None
     high: float | None = None
+    #: B − A in `unit`, and its 95% interval.
+    difference: float | None = None
+    difference_low: float | None = None
+    difference_high: float | None = None
+    #: Each repeat of B was set against the repeat of A from the same pass over the grid.
+    paired: bool = False
+    #: The share by which both grew from pass to pass, where they did so steadily. Pairs cannot cancel that.
+    trend: float | None = None
     #: Corrected for the number of comparisons.
     p_value: float | None = None
     verdict: Verdict = "too little data"
@@ -52,7 +61,7 @@ class Change(Struct, kw_only=True):
 
 
 class Pair(PointKey, Struct, kw_only=True):
-    """A point of A and its match in B. Either may be missing."""
+    """A point of A and its match in B. Either may be missing. Under `--by`, `varied` is B's."""
 
     a_status: str
     b_status: str
@@ -62,15 +71,30 @@ class Pair(PointKey, Struct, kw_only=True):
     gate: Outcome | None = None
 
 
+class Answers(PointKey, Struct, kw_only=True):
+    """The capacity of one variant and shape in A and in B. Either may be missing."""
+
+    a: Capacity | None
+    b: Capacity | None
+    #: None unless both searches have an answer.
+    change: Change | None = None
+    gate: Outcome | None = None
+
+
 class Comparison(Struct, kw_only=True):
     format_version: int = 1
     a: str
     b: str
+    #: The key of `--by`, and its value in A.
+    by: str | None = None
+    baseline: Any = None
     simulated: bool
     unfair: list[Difference]
     #: What else differs, which may be the change under test.
     other_differences: list[Difference]
     points: list[Pair]
+    #: Filled where both sides are capacity searches.
+    capacities: list[Answers] = []
     gate: Outcome | None = None
     #: Files that could not be read.
     damaged: list[str] = []

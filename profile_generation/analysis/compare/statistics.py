@@ -1,10 +1,11 @@
-"""Welch's test on the ratio of two means, and Holm's correction."""
+"""The ratio and the difference of two means, apart or in pairs, and Holm's correction."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import correlation, linear_regression
 
 from profile_generation.analysis.student_t import t_95, two_sided_p
 
@@ -13,29 +14,59 @@ _MOST_LOG = 50.0  # keeps a hopeless interval finite
 
 
 @dataclass(frozen=True)
-class Ratio:
+class Effect:
+    """A ratio or a difference, with its 95% interval."""
+
     value: float
     low: float
     high: float
     p_value: float
 
 
-def _mean_and_error(values: Sequence[float]) -> tuple[float, float]:
-    """The mean, and the variance of its logarithm by the delta method."""
-    mean = math.fsum(values) / len(values)
-    return mean, math.fsum((value / mean - 1) ** 2 for value in values) / (len(values) - 1) / len(values)
+def _mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)
 
 
-def ratio_of_means(a: Sequence[float], b: Sequence[float]) -> Ratio:
-    """B ÷ A. Each run needs two or more independent values with a positive mean."""
-    (mean_a, error_a), (mean_b, error_b) = _mean_and_error(a), _mean_and_error(b)
-    ratio, error = mean_b / mean_a, error_a + error_b
-    if error < 1e-24:  # constant in both runs but for rounding, as a size in bytes can be
-        return Ratio(ratio, ratio, ratio, 1.0 if math.isclose(ratio, 1) else 0.0)
-    degrees = error**2 / (error_a**2 / (len(a) - 1) + error_b**2 / (len(b) - 1))
-    spread = math.exp(min(t_95(degrees) * math.sqrt(error), _MOST_LOG))
-    p_value = two_sided_p(math.log(ratio) / math.sqrt(error), degrees)
-    return Ratio(ratio, ratio / spread, ratio * spread, p_value)
+def _variance_of_mean(values: Sequence[float]) -> float:
+    mean = _mean(values)
+    return math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values)
+
+
+def _tested(value: float, a: Sequence[float], b: Sequence[float], paired: bool) -> Effect:
+    """`value` is as uncertain as the difference of the two means. The test is Student's in pairs, else Welch's."""
+    parts = [[y - x for x, y in zip(a, b, strict=True)]] if paired else [a, b]
+    variances = [_variance_of_mean(part) for part in parts]
+    variance, rounding = sum(variances), 1e-12 * max(map(abs, (*a, *b)))
+    if variance <= rounding**2:  # constant but for rounding, as a size in bytes can be
+        return Effect(value, value, value, 1.0 if abs(value) <= 1000 * rounding else 0.0)
+    degrees = 1 / sum((each / variance) ** 2 / (len(part) - 1) for each, part in zip(variances, parts))
+    half = t_95(degrees) * math.sqrt(variance)
+    return Effect(value, value - half, value + half, two_sided_p(value / math.sqrt(variance), degrees))
+
+
+def difference_of_means(a: Sequence[float], b: Sequence[float], paired: bool = False) -> Effect:
+    """B − A. Each side needs two or more independent values."""
+    return _tested(_mean(b) - _mean(a), a, b, paired)
+
+
+def ratio_of_means(a: Sequence[float], b: Sequence[float], paired: bool = False) -> Effect:
+    """B ÷ A, for positive means. Its logarithm varies as the values' shares of their means do (the delta method)."""
+    mean_a, mean_b = _mean(a), _mean(b)
+    ratio = mean_b / mean_a
+    log = _tested(math.log(ratio), [x / mean_a for x in a], [y / mean_b for y in b], paired)
+    spread = math.exp(min(log.high - log.value, _MOST_LOG))
+    return Effect(ratio, ratio / spread, ratio * spread, log.p_value)
+
+
+def steady_trend(values: Sequence[float]) -> float | None:
+    """The share of their mean by which the values grow from one to the next. None unless that is significant."""
+    if len(values) < 3 or math.isclose(min(values), max(values)):
+        return None
+    steps, degrees = range(len(values)), len(values) - 2
+    r = correlation(steps, values)
+    if abs(r) < 1 and two_sided_p(r * math.sqrt(degrees / (1 - r * r)), degrees) > ALPHA:
+        return None
+    return linear_regression(steps, values).slope / _mean(values)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
