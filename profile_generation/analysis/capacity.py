@@ -8,7 +8,8 @@ from profile_generation.store.schema.inputs import inputs_of
 from profile_generation.store.schema.run import Point
 from profile_generation.store.schema.traffic import Capacity, Traffic
 
-__all__ = ["conclude", "sustained", "why_missed"]
+#: The warnings of a probe that ended before it could show whether its load passes.
+TOO_SHORT = ("concurrency_not_reached", "steady_window_short")
 
 
 def why_missed(point: Point) -> str | None:
@@ -17,9 +18,13 @@ def why_missed(point: Point) -> str | None:
         return "failed_requests" if point.status == "partial" else point.status
     if missed := [objective for objective in point.slo.objectives if not objective.met]:
         return str(max(missed, key=lambda each: (each.value_ms or float("inf")) / each.limit_ms))
-    # Either warning means that the probe's load was not really served.
-    unserved = ("queue_growing", "concurrency_not_reached")
-    return next((notice.code for notice in point.warnings if notice.code in unserved), None)
+    # Each of these means that the probe's load was not really served.
+    codes = {notice.code for notice in point.warnings}
+    return next((code for code in ("queue_growing", *TOO_SHORT) if code in codes), None)
+
+
+def is_disturbed(point: Point) -> bool:
+    return any(notice.code == "host_busy" for notice in point.warnings)
 
 
 def conclude(settings: Settings, probes: list[Point], found: bool) -> Capacity:
@@ -38,6 +43,8 @@ def conclude(settings: Settings, probes: list[Point], found: bool) -> Capacity:
     if missed:
         # Each miss lowers the ceiling, so the last is the nearest.
         capacity.missed_point, capacity.binding = missed[-1].id, why_missed(missed[-1])
+    decisive = (capacity.point, capacity.missed_point)
+    capacity.host_busy = any(is_disturbed(point) for point in probes if point.id in decisive)
     return capacity
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from profile_generation.analysis.capacity import conclude, why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, conclude, is_disturbed, why_missed
 from profile_generation.analysis.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate, rounded
 from profile_generation.report.console import note
 from profile_generation.report.sections.capacity import probe_verdict
@@ -44,11 +44,26 @@ def _is_settled_miss(point: Point) -> bool:
     return point.status == "out_of_memory" or (is_whole and bool(point.metrics.requests_failed))
 
 
+def settled(spec: PointSpec, probes: Probes, measure: Callable[[PointSpec], Point]) -> Point:
+    """The probe that decides the load of `spec`, the latest of `probes`. One that was too short to tell is
+    measured again, longer. One that missed on a busy host gets a second chance."""
+    point, had_second_chance = measure(spec), False
+    while True:
+        binding, again = why_missed(point), None
+        if binding in TOO_SHORT:
+            again = probes.again(longer=2 if point.traffic and point.traffic.steady else 4)
+        elif binding and point.status == "ok" and is_disturbed(point) and not had_second_chance:
+            again, had_second_chance = probes.again(), True
+        if again is None:
+            return point
+        point = measure(again)
+
+
 def find_capacity(settings: Settings, probes: Probes, measure: Callable[[PointSpec], Point]) -> Capacity:
     points: list[Point] = []
 
     def passes(spec: PointSpec) -> bool:
-        points.append(measure(spec))
+        points.append(settled(spec, probes, measure))
         return why_missed(points[-1]) is None
 
     def passes_with(concurrency: int) -> bool:

@@ -110,3 +110,20 @@ class ColdStart:
         shape = len(request.prompt_ids), request.max_new_tokens
         yield from [1] * shape[1] if shape in self.warm else [shape[1]]
         self.warm.add(shape)
+
+
+class Knee:
+    """A token takes `step_ms` up to `limit` requests at once, and four times as long above. So does the first."""
+
+    def __init__(self, model, options):
+        self.limit, self.step_s, self.active = options["limit"], options["step_ms"] / 1e3, 0
+
+    async def stream_infer(self, request):
+        self.active += 1
+        try:
+            await asyncio.sleep(0)  # lets the requests that end at this moment go
+            for _ in range(request.max_new_tokens):
+                await asyncio.sleep(self.step_s * (1 if self.active <= self.limit else 4))
+                yield 1
+        finally:
+            self.active -= 1

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from profile_generation.analysis.capacity import sustained, why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, is_disturbed, why_missed
+from profile_generation.analysis.cost import sustained
 from profile_generation.report.table import Column, Table, figure, label, titled
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity
@@ -12,8 +13,13 @@ _CAUSES = {
     "queue_growing": "the queue only grows",
     "failed_requests": "some requests fail",
     "concurrency_not_reached": "the probe was too short to start every session (--duration)",
+    "steady_window_short": "too few requests ran under the full load",
     "out_of_memory": "out of memory",
 }
+_BUSY = (
+    "Other programs held up the deciding probes, so the engine may well do more. "
+    "On a quiet host, go on with --resume --redo host_busy."
+)
 COLUMNS: list[Column] = []
 #: The warnings that cast doubt on the answer.
 _DOUBTS = ("slo_few_samples", "slo_unmeasured", "prompts_reused")
@@ -25,6 +31,7 @@ def tables(run: Run) -> list[Table]:
     rows = [["answer", answer(run, capacity)], *map(list, details(run, capacity).items())]
     decisive = _point(run, capacity.point or capacity.missed_point)
     notes = [notice.message for notice in decisive.warnings if notice.code in _DOUBTS] if decisive else []
+    notes += [_BUSY] if capacity.host_busy else []
     return [Table(titled("Capacity", run.points), ["", "result"], rows, notes + _wavering(run))]
 
 
@@ -79,9 +86,10 @@ def details(run: Run, capacity: Capacity) -> dict[str, str]:
 
 
 def _wavering(run: Run) -> list[str]:
-    measured = [point for point in run.points if point.status == "ok"]
+    measured = [point for point in run.points if point.status == "ok" and why_missed(point) not in TOO_SHORT]
     passed = {identity(point) for point in measured if not why_missed(point)}
-    both = [label(point) for point in measured if why_missed(point) and identity(point) in passed]
+    latest = {identity(point): point for point in measured}
+    both = [label(point) for load, point in latest.items() if why_missed(point) and load in passed]
     remedy = "Longer probes (-n) or a quieter machine make the answer firmer."
     return [f"Passed, then missed when measured again: {', '.join(both)}. {remedy}"] if both else []
 
@@ -95,11 +103,22 @@ def _cause(binding: str, missed: Point) -> str:
 
 def probe_verdict(point: Point) -> str:
     binding = why_missed(point)
-    return f"{label(point)} misses: {_cause(binding, point)}" if binding else f"{label(point)} passes"
+    if not binding:
+        return f"{label(point)} passes"
+    verb = (
+        "is too short"
+        if binding in TOO_SHORT
+        else "misses on a busy host"
+        if is_disturbed(point)
+        else "misses"
+    )
+    return f"{label(point)} {verb}: {_cause(binding, point)}"
 
 
 def last_word(run: Run) -> str:
     """The answer once more, since the tables of many probes scroll it away."""
     assert run.capacity
     sentence = f"{titled('Capacity', run.points)}: {answer(run, run.capacity)}."
-    return f"{sentence} Limited by {limit}." if (limit := _limit(run, run.capacity)) else sentence
+    if limit := _limit(run, run.capacity):
+        sentence += f" Limited by {limit}."
+    return f"{sentence} {_BUSY}" if run.capacity.host_busy else sentence
