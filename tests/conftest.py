@@ -17,6 +17,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
+# The tests are each other's busy neighbours. One that is about `host_busy` takes this away.
+os.environ["PROFILE_GENERATION_WATCH_HOST"] = "0"
 
 
 @pytest.fixture

@@ -8,12 +8,14 @@ import os
 import resource
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from profile_generation.analysis.host import BUSY_SHARE
 from profile_generation.backends.backend import Backend, NotInstalled
 from profile_generation.backends.interpreter import Interpreter
 from profile_generation.backends.keyword_engine import KeywordEngine
@@ -27,6 +29,7 @@ from profile_generation.report.table import GIB, size
 from profile_generation.settings.settings import make_settings
 from profile_generation.settings.variants import Variant
 from profile_generation.supervise.idle_gpus import IDLE_BYTES
+from profile_generation.system import scheduler
 from profile_generation.system.cgroup import cpu_quota
 from profile_generation.system.gpus import GpuInventory, GpuState, gpu_inventory
 from profile_generation.version import __version__
@@ -40,6 +43,8 @@ _TORCH_TIMEOUT_S = 120
 ENOUGH_DESCRIPTORS = 4352
 #: Shared memory for NCCL and Ray. Docker's default is 64 MiB.
 ENOUGH_SHM_BYTES = GIB
+#: For how long the host's load is watched. It is in the way from this share of our cores, or this CPU pressure.
+_LOAD_WATCH_S, _CROWDED_SHARE, _HIGH_PRESSURE = 0.5, 0.4, 0.1
 #: The engines that run only when `--backend` names them.
 _NAMED_ONLY = [name for name, each in BACKENDS.items() if isinstance(each, KeywordEngine)]
 
@@ -69,7 +74,7 @@ def examine(model: str | None, python: str | None) -> Iterator[Check]:
     yield nvml_binding(own)
     yield from _gpus(gpus)
     quota = cpu_quota()
-    yield from (descriptors(), shared_memory(), processors(quota[0] if quota else None))
+    yield from (descriptors(), shared_memory(), processors(quota[0] if quota else None), host_load())
     if model:
         yield from _model(model, BACKENDS[backend], gpus)
 
@@ -264,3 +269,25 @@ def processors(quota: float | None) -> Check:
         f"{text}, but a quota of {quota:g}: the kernel pauses a run that uses more, which looks like a stall",
         f"docker run --cpuset-cpus in place of --cpus, or export OMP_NUM_THREADS={math.ceil(quota / 2)}",
     )
+
+
+def host_load() -> Check:
+    """What other programs do with our cores while this one sleeps."""
+    if why := scheduler.why_unknown():
+        return Check("load", f"not known, and a run cannot warn of a busy host: {why}")
+    began_ns, before, pressure_ns = time.monotonic_ns(), scheduler.cpu_times(), scheduler.pressure_ns()
+    time.sleep(_LOAD_WATCH_S)
+    length_ns, after = time.monotonic_ns() - began_ns, scheduler.cpu_times()
+    pressure = min((scheduler.pressure_ns() - pressure_ns) / length_ns, 1)
+    online = before.keys() & after.keys()
+    ours = scheduler.allowed_cpus(0) & online or online
+    spent = scheduler.spent(before, after, ours)
+    used = max(len(ours) - spent.unused_ns / length_ns, 0)
+    stolen = spent.stolen_ns / length_ns / len(ours)
+    text = f"other programs use {used:.1f} of {len(ours)} cores; "
+    text += "" if math.isnan(pressure) else f"CPU pressure {pressure:.0%}, "
+    text += f"steal {stolen:.0%}"
+    if used >= _CROWDED_SHARE * len(ours) or pressure >= _HIGH_PRESSURE:
+        remedy = "find them with top, then stop them or move them to other cores with taskset"
+        return Check("load", f"{text}. A run that waits for a CPU warns host_busy", remedy)
+    return Check("load", text, "use a machine with dedicated cores" if stolen >= BUSY_SHARE else None)

@@ -39,7 +39,8 @@ _owed_levels: dict[str, int] = {}
 
 
 class Monitor:
-    """Watches `trees[0]`, and kills all `trees` if this process dies. Make it before they load anything.
+    """Watches the engine's tree, which a client's may follow, and kills both if this process dies. Make it
+    before they load anything.
 
     `gpus` are the UUIDs that the engine may use: None for the visible ones. `external` says that the
     engine is a server on exactly those GPUs, which we did not start.
@@ -82,9 +83,9 @@ class Monitor:
         with contextlib.suppress(OSError):
             self._channel.send(Trees(trees), ANSWER_DEADLINE_S)
 
-    def loaded(self, gpu_uuids: list[str] | None) -> None:
+    def loaded(self, gpu_uuids: list[str] | None, server_address: tuple[str, int] | None = None) -> None:
         """The engine is ready. `gpu_uuids` is None if it does not say which GPUs it uses."""
-        self._ask(Loaded(gpu_uuids))
+        self._ask(Loaded(gpu_uuids, server_address))
 
     def begin(self) -> None:
         """A point's warm-up starts."""

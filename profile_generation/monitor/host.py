@@ -1,4 +1,4 @@
-"""Samples the engine's processes: their resident memory, and their waits under a CPU quota."""
+"""Samples the engine's processes: their resident memory, and their waits for a CPU."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from typing import NamedTuple
 import psutil
 
 from profile_generation.monitor.messages import HostReadings
+from profile_generation.monitor.waits import WaitSampler
+from profile_generation.system import scheduler
 from profile_generation.system.cgroup import cpu_quota, throttled_ms
 from profile_generation.system.tree import Members
 
@@ -55,9 +57,19 @@ class HostSampler:
         self._members = members
         self._quota = cpu_quota()
         self._watched: dict[int, _Watched] = {}
+        self._waits: WaitSampler | None = None
         self.readings = HostReadings()
 
-    def sample(self) -> int | None:
+    def watch_waits(self, groups: dict[str, Members]) -> None:
+        """Sample the waits of the engine, of the client or of both, until the readings are taken."""
+        if why := scheduler.why_unknown():
+            self.readings.waits_absent = why
+            return
+        self._waits = WaitSampler(groups)
+        if "engine" not in groups:
+            self.readings.waits_absent = "the server's process was not found on this machine"
+
+    def sample(self, *, last: bool = False) -> int | None:
         """Add a sample, and return the present level."""
         sizes = {pid: size for pid in self._members.living if (size := _resident(pid))}
         self._watched = {pid: self._watched.get(pid) or _Watched() for pid in sizes}
@@ -75,10 +87,14 @@ class HostSampler:
         self.readings.host_ns.append(time.monotonic_ns())
         self.readings.host_bytes.append(max(level, spike) or math.nan)
         self.readings.cpu_throttled_ms.append(throttled_ms(self._quota[1]) if self._quota else math.nan)
+        waits = self._waits.sample(self.readings.cpu_throttled_ms[-1], last=last) if self._waits else {}
+        for name, values in self.readings.waits.items():
+            values.append(waits.get(name, math.nan))
         return level or None
 
     def take(self) -> HostReadings:
         taken, self.readings = self.readings, HostReadings(loaded_bytes=self.readings.loaded_bytes)
+        self._waits = None
         return taken
 
 

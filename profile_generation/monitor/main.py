@@ -28,6 +28,7 @@ from profile_generation.monitor.messages import (
     Trees,
 )
 from profile_generation.protocol.channel import Channel
+from profile_generation.system.listener import server_tree
 from profile_generation.system.tree import Members, Tree
 
 HOST_PERIOD_S = 0.1
@@ -91,6 +92,8 @@ def _serve(
 class _Service:
     def __init__(self, start: Start) -> None:
         self._members = Members(start.trees[0])
+        #: Whose waits for a CPU are sampled. An engine in the worker has no client beside it.
+        self._groups = dict(zip(("engine", "client"), (self._members, *map(Members, start.trees[1:]))))
         self._host = HostSampler(self._members)
         self._gpus = GpuThread(start, self._members)
         self._begin_ns: int | None = None
@@ -101,24 +104,32 @@ class _Service:
     def tick(self) -> None:
         self._ticks += 1
         if self._ticks % FOLLOW_EVERY == 0:
-            self._members.follow()
+            self._follow()
         self._host.sample()
+
+    def _follow(self, anew: bool = False) -> None:
+        for members in self._groups.values():
+            members.follow(anew)
 
     def handle(self, message: object) -> object | None:
         match message:
             case Trees():
-                self._members.follow(anew=True)
+                self._follow(anew=True)
                 self._host.sample()
                 return None
-            case Loaded(uuids):
-                self._members.follow(anew=True)
+            case Loaded(uuids, server_address):
+                if server_address:  # then the first tree is only the client
+                    server = server_tree(*server_address)
+                    self._groups = {"client": self._members} | ({"engine": Members(server)} if server else {})
+                self._follow(anew=True)
                 self._host.readings.loaded_bytes = self._host.sample()
                 self._gpus.call(lambda sampler: sampler.loaded(uuids))
             case Begin():
-                self._host.sample()
                 if self._served:  # loading belongs to the worker's first point only
-                    self._host.take()
                     self._host.sample()
+                    self._host.take()
+                self._host.watch_waits(self._groups)
+                self._host.sample()
                 self._served, self._begin_ns = True, time.monotonic_ns()
                 self._gpus.call(lambda sampler: sampler.begin())
             case Scrape(pages):
@@ -129,8 +140,8 @@ class _Service:
                 finish, self._end_scrape = self._end_scrape, None
                 return finish()
             case Collect():
-                self._members.follow()
-                self._host.sample()
+                self._follow()
+                self._host.sample(last=True)
                 gpu = self._gpus.call(lambda sampler: sampler.collect())
                 begin_ns, self._begin_ns = self._begin_ns, None
                 return Readings(gpu or GpuReadings(absent=self._gpus.absent), self._host.take(), begin_ns)

@@ -26,6 +26,15 @@ SENSORS = (
     "memory_clock_mhz",
     "throttle_reasons",
 )
+#: The cumulative series of the waits for a CPU. docs/memory.md says what each means.
+WAITS = (
+    "engine_wait_ms",
+    "engine_held_ms",
+    "client_wait_ms",
+    "client_held_ms",
+    "cpu_steal_ms",
+    "cpu_pressure_ms",
+)
 
 
 def _times() -> array[int]:
@@ -60,6 +69,8 @@ class Loaded:
     """The engine is ready, on these GPUs if it names any."""
 
     gpu_uuids: list[str] | None
+    #: The host and port of a server that we did not start.
+    server_address: tuple[str, int] | None = None
 
 
 @dataclass
@@ -139,6 +150,9 @@ class HostReadings:
     host_bytes: array[float] = field(default_factory=_values)
     cpu_throttled_ms: array[float] = field(default_factory=_values)
     loaded_bytes: int | None = None
+    waits: dict[str, array[float]] = field(default_factory=lambda: {name: _values() for name in WAITS})
+    #: Why the engine's waits were not sampled.
+    waits_absent: str = ""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from profile_generation.monitor.messages import SENSORS, Readings
+from profile_generation.monitor.messages import SENSORS, WAITS, Readings
 from profile_generation.store.files import DamagedFile, read_arrays, write_arrays
 from profile_generation.store.recording import Floats, Ints, Mask
 
@@ -60,6 +60,20 @@ class Samples:
     host_loaded_bytes: float = np.nan
     #: When the warm-up started; 0 if it never did.
     begin_ns: int = 0
+    # The `WAITS`, at the times of `host_ns`. Release 0.1.0 saved none.
+    engine_wait_ms: Floats = field(default_factory=_empty)
+    engine_held_ms: Floats = field(default_factory=_empty)
+    client_wait_ms: Floats = field(default_factory=_empty)
+    client_held_ms: Floats = field(default_factory=_empty)
+    cpu_steal_ms: Floats = field(default_factory=_empty)
+    cpu_pressure_ms: Floats = field(default_factory=_empty)
+    #: Why the engine's waits were not sampled.
+    waits_absent: str = ""
+
+    def __post_init__(self) -> None:
+        for name in WAITS:
+            if not getattr(self, name).size:
+                object.__setattr__(self, name, np.full(np.size(self.host_ns), np.nan))
 
 
 _PER_GPU: dict[str, Any] = {
@@ -80,6 +94,7 @@ def from_readings(readings: Readings) -> Samples:
 
     arrays: dict[str, Any] = {name: table([track.sensors[name] for track in gpu.tracks]) for name in SENSORS}
     arrays |= {f"gpu_{name}": np.array([g[name] for g in gpus], kind) for name, kind in _PER_GPU.items()}
+    arrays |= {name: np.array(values, np.float64) for name, values in host.waits.items()}
     return Samples(
         memory_ns=np.array(gpu.memory_ns if gpu.tracks else [], np.int64),
         gpu_used_bytes=table([track.used_bytes for track in gpu.tracks]),
@@ -88,6 +103,7 @@ def from_readings(readings: Readings) -> Samples:
         host_bytes=np.array(host.host_bytes, np.float64),
         cpu_throttled_ms=np.array(host.cpu_throttled_ms, np.float64),
         absent=gpu.absent,
+        waits_absent=host.waits_absent,
         host_loaded_bytes=np.nan if host.loaded_bytes is None else float(host.loaded_bytes),
         begin_ns=readings.begin_ns or 0,
         **arrays,
@@ -101,14 +117,17 @@ def save_samples(folder: Path, samples: Samples) -> None:
 def load_samples(folder: Path) -> Samples:
     path = folder / SAMPLES_FILE
     arrays = read_arrays(path)
+    if "waits_absent" not in arrays:  # saved by release 0.1.0
+        unknown = np.full(np.size(arrays.get("host_ns", ())), np.nan)
+        arrays |= {"waits_absent": np.array(""), **dict.fromkeys(WAITS, unknown)}
     try:
         values: dict[str, Any] = {each.name: arrays[each.name] for each in dataclasses.fields(Samples)}
     except KeyError as error:
         raise DamagedFile(f"{path} is damaged (it has no array {error})") from None
     gpus, sensed, host = values["gpu_uuid"].size, values["sensor_ns"].size, values["host_ns"].size
     shapes = {
-        **dict.fromkeys(("absent", "host_loaded_bytes", "begin_ns"), ()),
-        **dict.fromkeys(("host_bytes", "cpu_throttled_ms"), (host,)),
+        **dict.fromkeys(("absent", "host_loaded_bytes", "begin_ns", "waits_absent"), ()),
+        **dict.fromkeys(("host_bytes", "cpu_throttled_ms", *WAITS), (host,)),
     }
     if gpus:
         shapes |= {f"gpu_{name}": (gpus,) for name in _PER_GPU} | dict.fromkeys(SENSORS, (sensed, gpus))

@@ -79,7 +79,8 @@ class LoadedEngine:
             load.options = client_options(settings, url, job.spec.completion_tokens)
         self.ready = self.worker.start()
         self.load_s = time.monotonic() - began_s
-        self.monitor.loaded(self.ready.gpu_uuids)
+        endpoint = load.options["endpoint"] if remote else None
+        self.monitor.loaded(self.ready.gpu_uuids, endpoint and (endpoint.host, endpoint.port))
         self.ready.warnings += _unused_gpu(settings, self.ready)
 
     def engine_info(self) -> EngineInfo:

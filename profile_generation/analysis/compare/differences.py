@@ -23,7 +23,7 @@ from profile_generation.workload.key import PointKey, named_axes
 _TOKENS_TOLERANCE = 0.01
 #: A pool that is a share of free memory moves a little from one load to the next.
 _CAPACITY_TOLERANCE = 0.02
-_DISTURBED = ("gpu_shared", "client_bound", "gpu_throttled")
+_DISTURBED = ("gpu_shared", "client_bound", "gpu_throttled", "host_busy")
 #: Settings that the points themselves or an entry of the unfair list already show.
 _SHOWN_ELSEWHERE = {
     *(name for name in PointKey.__struct_fields__ if name != "replay_speed"),  # one speed is not in the key
@@ -195,6 +195,8 @@ def differences(
     for (what, describe), (position, (a, b)) in itertools.product(_UNFAIR.items(), views.items()):
         of_a, of_b = describe(a), describe(b)
         alike = of_a == of_b or (describe is _View.capacity and a.has_pool_like(b))
+        # Two busy hosts are not equally busy.
+        alike &= not (describe is _View.disturbances and "host_busy" in (of_a or ""))
         if not alike and not (any_csv and None in (of_a, of_b)):
             unfair[what, of_a or _UNKNOWN, of_b or _UNKNOWN].append(position)
     for position, (a, b) in views.items():
