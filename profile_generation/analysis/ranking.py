@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 
 from msgspec.structs import replace
 
-from profile_generation.analysis.capacity import why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, why_missed
 from profile_generation.analysis.search import RATE_RESOLUTION
 from profile_generation.analysis.student_t import t_95
 from profile_generation.store.schema.run import Point
@@ -22,16 +22,21 @@ def shape_of(capacity: Capacity) -> Hashable:
     return capacity.prompt_tokens, capacity.completion_tokens, capacity.image_size
 
 
+def clearly_above(load: float, is_rate: bool) -> float:
+    """The lowest load that noise would not make of `load`. A limit that is just met gives either of two counts."""
+    return MARGIN * load if is_rate else max(math.ceil(MARGIN * load), load + 2)
+
+
 def ceiling(probes: Sequence[Point]) -> float | None:
-    """The lowest load that is `MARGIN` above every pass, and by which two probes had missed.
+    """The lowest load that is clearly above every pass, and by which two probes had missed.
 
     One miss is not enough: a search never goes above it, even where it was bad luck.
     """
     open_loop = [point for point in probes if point.rate or point.replay_speed]
     loads = [(_load(point), why_missed(point)) for point in open_loop or probes]
     passed = max((load for load, why in loads if not why), default=0)
-    missed = sorted(load for load, why in loads if why and load > passed)
-    return max(missed[1], MARGIN * passed) if len(missed) > 1 else None
+    missed = sorted(load for load, why in loads if why and why not in TOO_SHORT and load > passed)
+    return max(missed[1], clearly_above(passed, bool(open_loop))) if len(missed) > 1 else None
 
 
 def _load(point: Point) -> float:
@@ -112,13 +117,17 @@ def too_close(group: Sequence[Capacity], per_gpu: bool = False) -> tuple[Capacit
     return leader, [each for each in rivals if not exceeds(leader, each, per_gpu)]
 
 
-def in_doubt(group: Sequence[Capacity]) -> list[Capacity]:
-    """The settings with a search that is not over, or that other programs disturbed. They rule out a winner."""
+def in_doubt(group: Sequence[Capacity], leader: Capacity | None = None) -> list[Capacity]:
+    """The settings that rule out a winner: a search is not over, or other programs disturbed it.
+
+    A disturbance only lowers an answer, so the `leader`'s does not count.
+    """
     return [
         each
         for each in group
         if any(
-            one.outcome == "unfinished" or getattr(one, "host_busy", False) for one in each.repeats or [each]
+            one.outcome == "unfinished" or (one.host_busy and each is not leader)
+            for one in each.repeats or [each]
         )
     ]
 
@@ -129,6 +138,6 @@ def ranked(capacities: Sequence[Capacity]) -> list[Capacity]:
     for group in by_shape(capacities):
         leader, close = too_close(group)
         has_rival = sum(not each.load_error for each in group) > 1
-        wins = has_rival and not close and not in_doubt(group)
+        wins = has_rival and not close and not in_doubt(group, leader)
         ordered += [replace(each, winner=wins and each is leader) for each in group]
     return ordered

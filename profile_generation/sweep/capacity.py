@@ -2,43 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 
 from profile_generation.analysis.capacity import TOO_SHORT, conclude, is_disturbed, why_missed
+from profile_generation.analysis.ranking import ceiling, clearly_above
 from profile_generation.analysis.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate, rounded
-from profile_generation.report.console import note
-from profile_generation.report.sections.capacity import probe_verdict
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.run import Point
 from profile_generation.store.schema.traffic import Capacity
-from profile_generation.supervise.job import Job
-from profile_generation.sweep.sweep import Sweep
 from profile_generation.workload.probes import Probes
 from profile_generation.workload.spec import PointSpec
 
 
-def search(
-    sweep: Sweep, settings: Settings, probes: Probes, run_jobs: Callable[[Sequence[Job]], None]
-) -> None:
-    """Measure probes until the run's capacity is found. `settings` are the variant's, with the backend resolved."""
-    saved = {point.id: point for point in sweep.run.points}
-    # Where no saved probe ever worked, the fault was not the load's, and a resume tries them all again.
-    worked = any(point.status == "ok" for point in saved.values())
-
-    def measure(spec: PointSpec) -> Point:
-        point = saved.get(spec.id)
-        if not (worked and point and _is_settled_miss(point)):
-            run_jobs(sweep.jobs([spec]))
-            point = sweep.add(spec)
-        note(probe_verdict(point))
-        return point
-
-    sweep.run.capacity = Capacity()
-    sweep.run.capacity = find_capacity(settings, probes, measure)
-    sweep.save()
-
-
-def _is_settled_miss(point: Point) -> bool:
+def is_settled_miss(point: Point) -> bool:
     """Whether a saved probe's failure is an answer about its load. A crash or a hang may have had any cause."""
     is_whole = point.status in ("partial", "failed") and not point.incomplete
     return point.status == "out_of_memory" or (is_whole and bool(point.metrics.requests_failed))
@@ -57,6 +34,31 @@ def settled(spec: PointSpec, probes: Probes, measure: Callable[[PointSpec], Poin
         if again is None:
             return point
         point = measure(again)
+
+
+def find_answer(
+    settings: Settings, probes: Probes, measure: Callable[[PointSpec], Point], checks_above: bool
+) -> Capacity:
+    """The capacity with its ceiling. If it `checks_above`, one more probe may bring that as low as it can be."""
+    points: list[Point] = []
+
+    def noting(spec: PointSpec) -> Point:
+        points.append(measure(spec))
+        return points[-1]
+
+    capacity = find_capacity(settings, probes, noting)
+    lowest = clearly_above(capacity.load, capacity.rate is not None)
+    if checks_above and capacity.outcome == "found" and (ceiling(points) or math.inf) > lowest:
+        rate, e2e_s = min(lowest, settings.max_rate), (points[-1].metrics.e2e_ms.mean or 0) / 1e3
+        if capacity.replay_speed:
+            spec = probes.at_speed(rounded(capacity.replay_speed * rate / capacity.load))
+        elif capacity.rate:
+            spec = probes.at_rate(rounded(rate), e2e_s)
+        else:
+            spec = probes.at_concurrency(min(int(lowest), settings.max_concurrency))
+        settled(spec, probes, noting)
+    capacity.ceiling = ceiling(points)
+    return capacity
 
 
 def find_capacity(settings: Settings, probes: Probes, measure: Callable[[PointSpec], Point]) -> Capacity:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from profile_generation.analysis.ranking import MARGIN, ceiling, merged, ranked, shape_of
-from profile_generation.analysis.search import rounded
+from profile_generation.analysis.ranking import merged, ranked, shape_of
 from profile_generation.errors import UsageError
 from profile_generation.report.console import note
 from profile_generation.report.sections.capacity import probe_verdict
@@ -22,8 +21,7 @@ from profile_generation.settings.variants import Variant
 from profile_generation.store.schema.run import Point
 from profile_generation.store.schema.traffic import Capacity
 from profile_generation.supervise.job import Job
-from profile_generation.sweep.capacity import _is_settled_miss as is_settled_miss
-from profile_generation.sweep.capacity import find_capacity
+from profile_generation.sweep.capacity import find_answer, is_settled_miss
 from profile_generation.sweep.sweep import Sweep
 from profile_generation.workload.dataset import Dataset
 from profile_generation.workload.files import read_dataset, tokenizer_source
@@ -128,7 +126,9 @@ class Searches:
         # Where no saved probe ever worked, the fault was not the load's, and a resume tries them all again.
         worked = any(point.status == "ok" for point in saved.values())
         points: list[Point] = []
-        steps = _steps(lambda measure: self._find(search, measure))
+        steps = _steps(
+            partial(find_answer, search.settings, search.probes, checks_above=self._needs_ceilings)
+        )
         step = next(steps)
         while isinstance(step, PointSpec):
             spec = search.own(step, len(points))
@@ -144,20 +144,8 @@ class Searches:
             note(probe_verdict(point))
             step = steps.send(point)
         steps.close()
-        self._answer(search, replace(step, ceiling=ceiling(points)), points)
+        self._answer(search, step, points)
         self._sweep.save()
-
-    def _find(self, search: Search, measure: Measure) -> Capacity:
-        points: list[Point] = []
-
-        def noting(spec: PointSpec) -> Point:
-            points.append(measure(spec))
-            return points[-1]
-
-        capacity = find_capacity(search.settings, search.probes, noting)
-        if self._needs_ceilings and (spec := _check_above(search, capacity, points)):
-            measure(spec)
-        return capacity
 
     def _answer(self, search: Search, found: Capacity, points: Sequence[Point]) -> None:
         names = ("varied", "prompt_tokens", "completion_tokens", "image_size")
@@ -170,23 +158,6 @@ class Searches:
         run = self._sweep.run
         run.capacities = ranked([merged(answers) for answers in self._answers.values()])
         run.capacity = run.capacities[0]
-
-
-def _check_above(search: Search, capacity: Capacity, points: Sequence[Point]) -> PointSpec | None:
-    """A probe `MARGIN` above the answer, unless two have missed by that load. If it misses, the ceiling is there."""
-    s, above = search.settings, MARGIN * capacity.load
-    above = above if capacity.rate else math.ceil(above)
-    if capacity.outcome != "found" or (ceiling(points) or math.inf) <= above:
-        return None
-    if capacity.replay_speed:
-        return search.probes.at_speed(
-            rounded(capacity.replay_speed * min(MARGIN, s.max_rate / capacity.load))
-        )
-    if capacity.rate:
-        return search.probes.at_rate(
-            min(rounded(above), s.max_rate), (points[-1].metrics.e2e_ms.mean or 0) / 1e3
-        )
-    return search.probes.at_concurrency(min(int(above), s.max_concurrency))
 
 
 def _setting(capacity: Capacity) -> str:

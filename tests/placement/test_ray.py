@@ -93,6 +93,20 @@ def test_points_run_on_every_gpu_and_their_files_come_back(cluster, tmp_path):
     wait_until(lambda: not cluster.scratch_folders())
 
 
+def test_each_search_keeps_one_gpu_and_its_engine(cluster, tmp_path):
+    search = ["--slo", "ttft.p50<=60s", "--max-concurrency", 2, "-pt", 4, "-ct", 2]
+    done = cluster.measure(
+        tmp_path, "capacity", *placed("Slots", meet=3), "--vary", "slots=none,3,4", *search
+    )
+
+    assert done.status == 0, done.output
+    assert [each["concurrency"] for each in done.run["capacities"]] == [2, 2, None]
+    places = notes(tmp_path, "places")
+    assert len(places) == len({(place["node"], place["gpus"]) for place in places}) == 3
+    assert sum(point["metrics"]["requests_ok"] is not None for point in done.points) >= 4
+    wait_until(lambda: not cluster.scratch_folders())
+
+
 def test_an_engines_crash_is_a_result_and_no_retry(cluster, tmp_path):
     words = placed(fault="segfault", prompt=5)
     done = cluster.measure(tmp_path, *words, *grid((1,), (4, 5, 6)), "--tp", 2, address="auto")

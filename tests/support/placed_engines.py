@@ -1,5 +1,6 @@
 """Plug-in engines that show where they run, and beside whom."""
 
+import asyncio
 import json
 import os
 import signal
@@ -46,6 +47,29 @@ class Picky(Located):
         super().__init__(model, options)
         if not options["valid"]:
             raise InputError("no such model")
+
+
+class Slots(Located):
+    """It fails the requests of every session past `slots`. With 8, it interrupts the run once if there is a `stop` file."""
+
+    def __init__(self, model, options):
+        from profile_generation.protocol.failures import InputError
+
+        super().__init__(model, {"notes": ".", **options})
+        if type(options["slots"]) is not int:
+            raise InputError("no such number")
+        if options["slots"] == 8 and os.path.exists("stop"):
+            os.remove("stop")
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(60)
+
+    async def stream_infer(self, request):
+        await asyncio.sleep(0.002)
+        if request.session >= self.options["slots"]:
+            raise RuntimeError("full")
+        for _ in range(request.max_new_tokens):
+            await asyncio.sleep(0.001)
+            yield 1
 
 
 class UsesRay(Located):

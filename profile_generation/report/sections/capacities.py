@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from profile_generation.analysis.capacity import why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, why_missed
 from profile_generation.analysis.ranking import MARGIN, answers, by_shape, in_doubt, too_close
 from profile_generation.report.sections.cost import gpu_cell, gpu_notes
 from profile_generation.report.table import ABSENT, Column, Table, figure, label, some, titled
@@ -15,7 +15,7 @@ from profile_generation.workload.key import PointKey, describe
 
 COLUMNS: list[Column] = []
 WIDTH = 80
-_LIMITS = {"queue_growing": "growing queue", "concurrency_not_reached": "short probe"}
+_LIMITS = {"queue_growing": "growing queue", **dict.fromkeys(TOO_SHORT, "short probe")}
 #: The warnings that cast doubt on an answer.
 _DOUBTS = ("slo_few_samples", "slo_unmeasured", "prompts_reused", "host_busy", "gpu_shared")
 _NAMED = 4
@@ -144,7 +144,7 @@ def verdicts(run: Run) -> list[str]:
 def _verdict(run: Run, group: Sequence[Capacity]) -> Iterator[str]:
     leader, close = too_close(group)
     name = name_of(run, leader)
-    if doubted := in_doubt(group):
+    if doubted := in_doubt(group, leader):
         if all(one.outcome != "unfinished" for each in doubted for one in each.repeats or [each]):
             yield f"No winner: other programs disturbed {_names(run, doubted)}. Search again on a quiet machine."
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from profile_generation.analysis.capacity import TOO_SHORT, is_disturbed, why_missed
 from profile_generation.analysis.cost import sustained
+from profile_generation.report.sections.capacities import has_several, replicas_cell, replicas_note
 from profile_generation.report.table import Column, Table, figure, label, titled
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity
@@ -26,13 +27,20 @@ _DOUBTS = ("slo_few_samples", "slo_unmeasured", "prompts_reused")
 
 
 def tables(run: Run) -> list[Table]:
-    if (capacity := run.capacity) is None:
+    if (capacity := run.capacity) is None or has_several(run):
         return []
     rows = [["answer", answer(run, capacity)], *map(list, details(run, capacity).items())]
     decisive = _point(run, capacity.point or capacity.missed_point)
     notes = [notice.message for notice in decisive.warnings if notice.code in _DOUBTS] if decisive else []
     notes += [_BUSY] if capacity.host_busy else []
-    return [Table(titled("Capacity", run.points), ["", "result"], rows, notes + _wavering(run))]
+    return [
+        Table(
+            titled("Capacity", run.points),
+            ["", "result"],
+            rows,
+            notes + _wavering(run) + replicas_note([capacity]),
+        )
+    ]
 
 
 def _point(run: Run, point_id: str | None) -> Point | None:
@@ -50,6 +58,8 @@ def answer(run: Run, capacity: Capacity) -> str:
         bound = "--max-rate" if by_rate else "--max-concurrency"
         longer = ", or replay a longer stretch" if capacity.replay_speed is not None else ""
         return f"at least {load}: the upper bound still passes. Raise {bound}{longer}"
+    if capacity.load_error:
+        return "none: the engine did not load"
     if capacity.outcome == "unfinished":
         return "unknown: the search did not finish. Go on with --resume"
     if (missed := _point(run, capacity.missed_point)) and missed.rate is not None:
@@ -60,7 +70,7 @@ def answer(run: Run, capacity: Capacity) -> str:
 
 
 def _limit(run: Run, capacity: Capacity) -> str | None:
-    missed = _point(run, capacity.missed_point)
+    missed = None if capacity.load_error else _point(run, capacity.missed_point)
     return f"{_cause(capacity.binding or '', missed)} at {label(missed)}" if missed else None
 
 
@@ -73,8 +83,9 @@ def details(run: Run, capacity: Capacity) -> dict[str, str]:
         window = "with ramp and drain" if rates is best.metrics else "in the steady state"
         found["throughput"] = f"{tokens} output tok/s, {requests} requests/s, {window}"
         found |= {str(o): f"{figure(o.value_ms)} ms" for o in (best.slo.objectives if best.slo else ())}
-    if capacity.gpus:
-        seen = best and (best.memory.gpus or (best.engine and best.engine.gpu_uuids))
+    if capacity.gpus and capacity.cost_per_million_tokens:
+        stated = capacity.gpus_source == "stated"
+        seen = stated or (best and (best.memory.gpus or (best.engine and best.engine.gpu_uuids)))
         gpus = f"{capacity.gpus} {'GPUs' if capacity.gpus > 1 else 'GPU'}{'' if seen else ' (assumed)'}"
         if not seen and run.settings.get("url"):
             gpus = "the whole server, at --gpu-hour-price an hour"
@@ -82,6 +93,8 @@ def details(run: Run, capacity: Capacity) -> dict[str, str]:
             f"{figure(capacity.cost_per_million_output_tokens)} on {gpus}"
         )
         found["cost of a million tokens, prompts included"] = figure(capacity.cost_per_million_tokens)
+    if capacity.replicas:
+        found[f"replicas for {run.settings.get('target_rate'):g} arrivals a second"] = replicas_cell(capacity)
     return found | {"probes": str(len(run.points))}
 
 
