@@ -47,12 +47,6 @@ def curves(run: Run) -> list[Curve]:
     return list(found.values())
 
 
-def knee(points: Sequence[Point]) -> int:
-    """Where latency turns up: the load with the most throughput for its latency (Kleinrock's power)."""
-    power = [(p.metrics.output_tok_per_s or 0) / (p.metrics.e2e_ms.p50 or float("inf")) for p in points]
-    return power.index(max(power))
-
-
 def frontier(pairs: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
     """The pairs that no other beats on both values, by falling first value."""
     kept: list[tuple[float, float]] = []

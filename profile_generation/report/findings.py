@@ -1,25 +1,38 @@
-"""What a run found, in plain sentences."""
+"""What a run found, most important first. The terminal and the reports say the same findings."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.figures import estimated
-from profile_generation.report.curves import curves, knee, load_of, load_words
+from profile_generation.report.curves import Curve, curves, load_of, load_words
 from profile_generation.report.guard import costing_only
 from profile_generation.report.sections.capacities import has_several, name_of, verdicts
 from profile_generation.report.sections.capacity import answer, details
 from profile_generation.report.sections.explain import efficiency_of, stalls_matter, stalls_of
 from profile_generation.report.sections.first_token import verdict
 from profile_generation.report.sections.latency import failures_text
+from profile_generation.report.standing import Course, Fastest, course_of, fastest_of
 from profile_generation.report.table import figure, label, percent, some
 from profile_generation.store.schema.run import Point, Run
 
 #: The most points or curves that one sentence names; the rest go in its details.
 _NAMED = 3
+Kind = Literal[
+    "capacity",
+    "throughput",
+    "objectives",
+    "turn",
+    "first_token",
+    "stalls",
+    "bandwidth",
+    "failures",
+    "report",
+    "warning",
+]
 
 
 @dataclass(frozen=True)
@@ -32,15 +45,29 @@ class Finding:
     lines: list[str] = field(default_factory=list)
     #: More lines, which a page folds away.
     details: list[str] = field(default_factory=list)
+    #: What it is about, for choosing among findings without reading their words.
+    kind: Kind = "report"
+    #: The points that it rests on, the most telling first. Empty where it is about the whole run.
+    points: list[Point] = field(default_factory=list)
 
 
 def findings(run: Run, damaged: Sequence[str] = (), left_out: Sequence[str] = ()) -> list[Finding]:
     """`left_out` has a sentence for each other part of the report that could not be made."""
     found: list[Finding] = []
     left_out = list(left_out)
-    for find in (_capacity, _best, _objectives, _knees, _first_token, _stalls, _bandwidth, _failures):
+    finders: dict[Kind, Callable[[Run], Iterator[Finding]]] = {
+        "capacity": _capacity,
+        "throughput": _best,
+        "objectives": _objectives,
+        "turn": _turns,
+        "first_token": _first_token,
+        "stalls": _stalls,
+        "bandwidth": _bandwidth,
+        "failures": _failures,
+    }
+    for kind, find in finders.items():
         with costing_only("a finding", left_out):
-            found += find(run)
+            found += [replace(finding, kind=kind) for finding in find(run)]
     if left_out:
         found.append(_listing("bad", "This report is not whole.", "", list(dict.fromkeys(left_out))))
     if damaged:
@@ -59,8 +86,8 @@ def simulated_notice(run: Run) -> str | None:
 
 
 def fastest(run: Run) -> Point | None:
-    ok = [point for point in run.points if point.status == "ok" and point.metrics.output_tok_per_s]
-    return max(ok, key=lambda point: point.metrics.output_tok_per_s or 0, default=None)
+    found = fastest_of(run.points)
+    return found.point if found else None
 
 
 def _listing(tone: Literal["note", "bad"], lead: str, text: str, items: Sequence[str]) -> Finding:
@@ -90,15 +117,38 @@ def _hedge(point: Point, metric: str) -> str:
 
 
 def _best(run: Run) -> Iterator[Finding]:
-    if best := fastest(run):
-        metrics = best.metrics
-        text = _hedge(best, "output_tok_per_s")
-        text += f"{figure(metrics.output_tok_per_s)} output tokens/s, at {label(best)}."
-        if metrics.ttft_ms.p50 is not None:
-            text += f" There the median request waits {figure(metrics.ttft_ms.p50)} ms for its first token"
-            pace = _hedge(best, "tpot_ms") + figure(metrics.tpot_ms.p50)
-            text += f", then {pace} ms a token." if metrics.tpot_ms.count else "."
-        yield Finding("good", "Best throughput:" if len(run.points) > 1 else "Throughput:", text)
+    if not (found := fastest_of(run.points)):
+        return
+    best, metrics = found.point, found.point.metrics
+    text = f"{_hedge(best, 'output_tok_per_s')}{figure(metrics.output_tok_per_s)} output tokens/s"
+    if found.close:
+        text = f"up to {text}, with no winner: {_tie(found)}. More repeats (--repeat) may tell."
+    else:
+        text += f", at {label(best)}."
+    if metrics.ttft_ms.p50 is not None and not found.close:
+        text += f" There the median request waits {figure(metrics.ttft_ms.p50)} ms for its first token"
+        pace = _hedge(best, "tpot_ms") + figure(metrics.tpot_ms.p50)
+        text += f", then {pace} ms a token." if metrics.tpot_ms.count else "."
+    lines = [f"At {label(best)}, {_flaw(best)}."] if best.status != "ok" else []
+    lines += [
+        f"Left out: {label(point)} read {figure(point.metrics.output_tok_per_s)} tokens/s, but {_flaw(point)}."
+        for point in found.left_out
+    ]
+    lead = "Best throughput:" if len(run.points) > 1 else "Throughput:"
+    tone: Literal["note", "good"] = "note" if found.close else "good"
+    yield Finding(tone, lead, text, lines[:_NAMED], lines[_NAMED:], points=[best, *found.close])
+
+
+def _tie(found: Fastest) -> str:
+    return f"{label(found.point)} is within the noise of {_names(found.close)}"
+
+
+def _flaw(point: Point) -> str:
+    """Why a point that has figures is not simply ok."""
+    failed, succeeded = point.metrics.requests_failed or 0, point.metrics.requests_ok or 0
+    if point.status == "partial" and not point.incomplete:
+        return f"{failed:,} of {failed + succeeded:,} requests failed"
+    return "it was cut short" if point.incomplete else f"its status is {point.status.replace('_', ' ')}"
 
 
 def _objectives(run: Run) -> Iterator[Finding]:
@@ -108,37 +158,50 @@ def _objectives(run: Run) -> Iterator[Finding]:
     missed = [point for point in judged if point.slo and not point.slo.met]
     met = [point for point in judged if point.slo and point.slo.met]
     text = f"{len(met)} of {len(judged)} points met them."
-    if met and missed:
-        best = max(met, key=lambda point: point.metrics.output_tok_per_s or 0)
-        rate = figure(best.metrics.output_tok_per_s)
-        text += f" The fastest of those is {label(best)}, at {rate} tokens/s."
+    if missed and (found := fastest_of(met)):
+        rate = figure(found.point.metrics.output_tok_per_s)
+        if found.close:
+            text += f" Those reach up to {rate} tokens/s; {_tie(found)}."
+        else:
+            text += f" The fastest of those is {label(found.point)}, at {rate} tokens/s."
     if missed:
         text += f" Missed at {_names(missed)}."
-    yield Finding("warning" if missed else "good", "Objectives.", text)
+    if cut := [point for point in run.points if point.slo and point.incomplete]:
+        text += f" Left out, since they were cut short: {_names(cut)}."
+    yield Finding("warning" if missed else "good", "Objectives.", text, points=missed)
 
 
-def _knees(run: Run) -> Iterator[Finding]:
+def _turns(run: Run) -> Iterator[Finding]:
+    """Said only if some curve shows its course. The other curves are then named too."""
     all_curves = curves(run)
-    turning, rising = [], []
-    for curve in all_curves:
-        # A capacity search may measure one load twice.
-        points = list({load_of(point): point for point in curve.points if point.status == "ok"}.values())
-        if len(points) < 2:
-            continue
-        subject = f"For {curve.name}, " if len(all_curves) > 1 and curve.name else ""
-        at = knee(points)
-        load = load_words(points[at])
-        if at + 1 == len(points):
-            rising.append(_sentence(f"{subject}throughput grows faster than latency up to {load}"))
-            continue
-        low, high = points[at].metrics, points[at + 1].metrics
-        step = f"Going to {load_of(points[at + 1]):g} gives {_ratio(high.output_tok_per_s, low.output_tok_per_s)}"
-        cost = f"the median request takes {_ratio(high.e2e_ms.p50, low.e2e_ms.p50)} as long"
-        turning.append(_sentence(f"{subject}past {load}. {step} the throughput, and {cost}"))
-    if turning:
-        yield _listing("note", "Where latency turns up.", "", turning + rising)
-    elif rising:
-        yield _listing("note", "Latency has not turned up yet.", "", rising)
+    courses = [(course, curve) for curve in all_curves if (course := course_of(curve.points))]
+    courses.sort(key=lambda pair: ("turns", "rises", "falls", "unclear").index(pair[0].shape))
+    shapes = {course.shape for course, _ in courses}
+    if "turns" in shapes or "rises" in shapes:
+        lead = "Latency has not turned up yet." if shapes == {"rises"} else "Where latency turns up."
+        lines = [_course_words(course, curve, len(all_curves) > 1) for course, curve in courses]
+        peaks = [course.peak for course, _ in courses if course.shape in ("turns", "rises")]
+        yield replace(_listing("note", lead, "", lines), points=peaks)
+
+
+def _course_words(course: Course, curve: Curve, among_others: bool) -> str:
+    load = load_words(course.peak)
+    if course.shape == "turns" and course.past:
+        low, high = course.peak.metrics, course.past.metrics
+        words = (
+            f"past {load}. Going to {load_of(course.past):g} gives "
+            f"{_ratio(high.output_tok_per_s, low.output_tok_per_s)} the throughput, and the median request "
+            f"takes {_ratio(high.e2e_ms.p50, low.e2e_ms.p50)} as long"
+        )
+    elif course.shape == "falls" and course.past:
+        words = f"below {load_words(course.past)}, but no load shows the rise before it"
+    elif course.shape == "rises":
+        words = f"throughput grows faster than latency up to {load}"
+    else:
+        words = "the loads differ too little, for their noise, to tell"
+    if course.left_out:
+        words += f". Left out for failures or an early end: {_names(course.left_out)}"
+    return _sentence(f"For {curve.name}, {words}" if among_others and curve.name else words)
 
 
 def _sentence(words: str) -> str:
@@ -152,7 +215,7 @@ def _ratio(new: float | None, old: float | None) -> str:
 def _first_token(run: Run) -> Iterator[Finding]:
     if found := verdict(run):
         lines = [found.median] if found.splits.median.cause != found.splits.slowest.cause else []
-        yield Finding("note", "First token.", found.slowest, lines)
+        yield Finding("note", "First token.", found.slowest, lines, points=[found.point])
 
 
 def _stalls(run: Run) -> Iterator[Finding]:
@@ -170,7 +233,7 @@ def _stalls(run: Run) -> Iterator[Finding]:
     text = (
         f"take {share} of the decode time, at {label(point)}. Inferred from overlap, that time goes {split}."
     )
-    yield Finding("note", "Stalls", text)
+    yield Finding("note", "Stalls", text, points=[point])
 
 
 def _bandwidth(run: Run) -> Iterator[Finding]:
@@ -178,16 +241,16 @@ def _bandwidth(run: Run) -> Iterator[Finding]:
     if shares:
         share, point = max(shares, key=lambda pair: pair[0])
         text = f"Decoding reaches an estimated {percent(share)} of the GPUs' peak at best, at {label(point)}."
-        yield Finding("note", "Memory bandwidth.", text)
+        yield Finding("note", "Memory bandwidth.", text, points=[point])
 
 
 def _failures(run: Run) -> Iterator[Finding]:
     if failed := [point for point in run.points if point.status not in ("ok", "pending")]:
         lead = f"{len(failed)} of {len(run.points)} points failed, wholly or in part."
-        yield _listing("bad", lead, "", [_failure(point) for point in failed])
+        yield replace(_listing("bad", lead, "", [_failure(point) for point in failed]), points=failed)
     if pending := [point for point in run.points if point.status == "pending"]:
         lead = f"{len(pending)} of {len(run.points)} points were not measured:"
-        yield Finding("warning", lead, f"{_names(pending)}. Go on with --resume.")
+        yield Finding("warning", lead, f"{_names(pending)}. Go on with --resume.", points=pending)
 
 
 def _failure(point: Point) -> str:
@@ -209,4 +272,5 @@ def _warnings(run: Run) -> Iterator[Finding]:
             message if len(points) == len(run.points) else f"{_names(points)}: {message}"
             for message, points in messages.items()
         )
-        yield Finding("warning", f"Warning ({code}).", first, details=others)
+        warned = [point for points in messages.values() for point in points]
+        yield Finding("warning", f"Warning ({code}).", first, details=others, kind="warning", points=warned)

@@ -9,10 +9,24 @@ from tests.support.recordings import recording, request
 from tests.support.saved_runs import add_point, new_run
 
 
-def add(run, sessions, step_ms, **more):
-    chunks = [step_ms * n for n in range(1, 11)]
-    made = recording(*(request(0, chunks, session=n) for n in range(sessions)))
-    return add_point(run, [(made, None)], concurrency=sessions, **more)
+def rounds(sessions, steps_ms, failed=0):
+    """A round for each step, of ten tokens a request."""
+    starts_ms = [0, *itertools.accumulate(10 * step_ms for step_ms in steps_ms)]
+    requests = [
+        request(start_ms, [start_ms + step_ms * n for n in range(1, 11)], session=session)
+        for start_ms, step_ms in zip(starts_ms, steps_ms)
+        for session in range(sessions)
+    ]
+    return recording(*requests, *(request(0, [], cause="http_503") for _ in range(failed)))
+
+
+def add(run, sessions, step_ms, *, noise=0.0, failed=0):
+    made = rounds(sessions, [step_ms * (1 + noise * n) for n in (0, 1, -1)], failed)
+    return add_point(run, [(made, None)], concurrency=sessions, status="partial" if failed else "ok")
+
+
+def of_kind(run, kind):
+    return [each for each in findings(run) if each.kind == kind]
 
 
 def sentences(run):
@@ -32,12 +46,58 @@ def test_best_throughput_and_where_latency_turns_up(tmp_path):
 def test_no_knee_is_claimed_while_throughput_still_scales_or_for_one_point(tmp_path):
     run = new_run(tmp_path)
     add(run, 1, 10)
-    assert not any("turn" in sentence for sentence in sentences(run))
+    assert not of_kind(run, "turn")
     add(run, 8, 11)
     assert sentences(run)[1].startswith("Latency has not turned up yet.")
 
 
-def test_a_partial_point_is_never_the_best_and_stands_beside_its_failures(tmp_path):
+@pytest.mark.parametrize(
+    ("loads", "noise"),
+    [
+        (((1, 10), (4, 10), (16, 20.1)), 0),  # twice the throughput for twice the latency
+        (((1, 10), (64, 200)), 0),  # the turn may be anywhere between two loads
+        (((1, 10), (4, 10), (16, 24)), 0.15),
+    ],
+)
+def test_no_turn_is_claimed_that_the_loads_do_not_show(tmp_path, loads, noise):
+    run = new_run(tmp_path)
+    for sessions, step_ms in loads:
+        add(run, sessions, step_ms, noise=noise)
+    assert not of_kind(run, "turn")
+
+
+@pytest.mark.parametrize(("noise", "named"), [(0.01, ["001"]), (0.1, ["001", "000"])])
+def test_a_winner_must_lead_by_more_than_the_noise_of_its_rounds(tmp_path, noise, named):
+    run = new_run(tmp_path)
+    add(run, 8, 10, noise=noise)
+    add(run, 9, 10, noise=noise)
+    (best,) = of_kind(run, "throughput")
+    assert [point.id for point in best.points] == named
+    assert ("no winner: c9 128→128 is within the noise of c8" in best.text) == (len(named) > 1)
+
+
+def test_repeats_that_disagree_name_no_winner(tmp_path):
+    run = new_run(tmp_path)
+    for steps_ms in ((14.4, 16.4), (20, 21)):
+        add_point(run, [(rounds(1, [step_ms] * 3), None) for step_ms in steps_ms])
+    assert run.points[0].intervals["output_tok_per_s"].high == pytest.approx(119, abs=1)
+    assert "no winner" in of_kind(run, "throughput")[0].text
+
+
+def test_a_rare_failure_keeps_a_point_in_and_many_leave_it_out_and_both_are_said(tmp_path):
+    run = new_run(tmp_path)
+    for sessions, failed in ((1, 0), (40, 1), (50, 10)):
+        add(run, sessions, 10, failed=failed)
+    (best,) = of_kind(run, "throughput")
+    assert best.text.startswith("4,000 output tokens/s, at c40")
+    assert best.lines == [
+        "At c40 128→128, 1 of 121 requests failed.",
+        "Left out: c50 128→128 read 5,000 tokens/s, but 10 of 160 requests failed.",
+    ]
+    assert of_kind(run, "turn")[0].text.endswith("Left out for failures or an early end: c50 128→128.")
+
+
+def test_a_point_that_half_failed_is_not_the_best_and_stands_beside_its_failures(tmp_path):
     run = new_run(tmp_path)
     add(run, 1, 10)
     made = recording(request(0, [1, 2]), request(0, [], cause="http_503", session=1))

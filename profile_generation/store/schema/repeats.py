@@ -13,3 +13,12 @@ class Interval(Struct, kw_only=True):
     stdev: float
     low: float
     high: float
+
+
+class Noise(Struct, kw_only=True):
+    """How far chance moves a figure: between a point's repeats, or with only one, between its rounds."""
+
+    #: The standard error, as a share of the figure.
+    error: float
+    #: Its degrees of freedom: one fewer than the repeats or blocks of rounds.
+    degrees: int

@@ -17,7 +17,7 @@ from profile_generation.store.schema.inputs import Inputs
 from profile_generation.store.schema.latency import Metrics
 from profile_generation.store.schema.memory import Energy, Memory
 from profile_generation.store.schema.placement import Placement
-from profile_generation.store.schema.repeats import Interval
+from profile_generation.store.schema.repeats import Interval, Noise
 from profile_generation.store.schema.trace import Trace
 from profile_generation.store.schema.traffic import Capacity, Slo, Traffic
 from profile_generation.workload.key import PointKey
@@ -113,6 +113,8 @@ class Point(PointKey, Struct, kw_only=True):
     explanation: Explanation | None = None
     #: By names such as "ttft.p50". Empty with fewer than two repeats that are ok.
     intervals: dict[str, Interval] = {}
+    #: Of "output_tok_per_s" and "e2e.p50", on which findings rest. Empty with one round of one repeat.
+    noise: dict[str, Noise] = {}
     #: By dotted name: "measured", "engine", "estimated: how" or "absent: why".
     sources: dict[str, str] = {}
     repeats: list[Repeat] = []

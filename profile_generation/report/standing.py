@@ -1,0 +1,97 @@
+"""How points stand against each other, as far as their noise lets us tell: the fastest, and where latency turns up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from profile_generation.analysis.evidence import TELLING_SHARE, Effect, combined
+from profile_generation.report.curves import load_of
+from profile_generation.store.schema.repeats import Noise
+from profile_generation.store.schema.run import Point
+
+#: The least lead in throughput that names a winner, and the least change in power that shows a curve's course.
+LEAD, TURN = 0.03, 0.2
+#: Assumed where a point has one round, and so shows no noise of its own.
+_UNKNOWN = Noise(error=0.1, degrees=30)
+_RATE, _LATENCY = "output_tok_per_s", "e2e.p50"
+
+
+@dataclass(frozen=True)
+class Fastest:
+    """The point with the highest output throughput. It is a winner only if none is `close`."""
+
+    point: Point
+    #: Those that the data cannot tell from it, fastest first.
+    close: list[Point]
+    #: Those that read faster, and do not count because of failures or an early end.
+    left_out: list[Point]
+
+
+@dataclass(frozen=True)
+class Course:
+    """Where a curve's power, which is its throughput for its latency, peaks."""
+
+    #: "falls" is past the peak at its lowest load already, so the turn was not seen.
+    shape: Literal["turns", "rises", "falls", "unclear"]
+    peak: Point
+    #: The first load that is clearly past the peak.
+    past: Point | None
+    left_out: list[Point]
+
+
+def counts(point: Point) -> bool:
+    """Whether its figures stand for its load. A rare failure hardly moves them."""
+    m = point.metrics
+    rare = point.status == "partial" and (m.requests_failed or 0) <= TELLING_SHARE * (m.requests_ok or 0)
+    return bool(m.output_tok_per_s) and not point.incomplete and (point.status == "ok" or rare)
+
+
+def fastest_of(points: Sequence[Point]) -> Fastest | None:
+    ranked = sorted(points, key=_rate, reverse=True)
+    if not (counted := [point for point in ranked if counts(point)]):
+        return None
+    best = counted[0]
+    close = [point for point in counted[1:] if not _lead(best, point).exceeds(math.log1p(LEAD))]
+    return Fastest(best, close, [point for point in ranked if _rate(point) > _rate(best)])
+
+
+def course_of(points: Sequence[Point]) -> Course | None:
+    """`points` are a curve's, by rising load. None with fewer than two loads."""
+    # A capacity search may measure one load twice.
+    loads = list({load_of(p): p for p in points if counts(p) and p.metrics.e2e_ms.p50}.values())
+    if len(loads) < 2:
+        return None
+    at = max(range(len(loads)), key=lambda index: _power(loads[index]))
+    peak, least = loads[at], math.log1p(TURN)
+    past = next((point for point in loads[at + 1 :] if _gain(peak, point).exceeds(least)), None)
+    rose = any(_gain(peak, point).exceeds(least) for point in loads[:at])
+    left_out = [point for point in points if not counts(point)]
+    if past:
+        return Course("turns" if rose else "falls" if at == 0 else "unclear", peak, past, left_out)
+    rises = peak is loads[-1] and _gain(peak, loads[-2]).exceeds(least)
+    return Course("rises" if rises else "unclear", peak, None, left_out)
+
+
+def _rate(point: Point) -> float:
+    return point.metrics.output_tok_per_s or 0
+
+
+def _power(point: Point) -> float:
+    return _rate(point) / (point.metrics.e2e_ms.p50 or math.inf)
+
+
+def _error(point: Point, *names: str) -> tuple[float, float]:
+    """The errors add in full, since a slow spell both lowers the throughput and raises the latency."""
+    noises = [point.noise.get(name, _UNKNOWN) for name in names]
+    return sum(noise.error for noise in noises), min(noise.degrees for noise in noises)
+
+
+def _lead(a: Point, b: Point) -> Effect:
+    return combined(math.log(_rate(a) / _rate(b)), _error(a, _RATE), _error(b, _RATE))
+
+
+def _gain(a: Point, b: Point) -> Effect:
+    return combined(math.log(_power(a) / _power(b)), _error(a, _RATE, _LATENCY), _error(b, _RATE, _LATENCY))
