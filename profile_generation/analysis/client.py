@@ -7,16 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from profile_generation.analysis import client_nodes, latency
+from profile_generation.analysis.evidence import TELLING_SHARE, distorted_share, distorts, share_exceeds
 from profile_generation.analysis.latency import NS_PER_MS, distribution, request_e2e_ms, request_ttft_ms
 from profile_generation.analysis.point_data import OkRequests, PointData, polled
 from profile_generation.store.recording import Floats, Recording
 from profile_generation.store.schema.client import Client
 from profile_generation.store.schema.run import Notice, Point
-
-#: The share of requests or chunks from which a fault is reported: at one in a hundred, a p99 begins to move.
-_TELLING_SHARE = 0.01
-#: A delay distorts a figure when it exceeds both this share of it and this time.
-_DISTORTING_SHARE, _DISTORTING_MS = 0.05, 2.0
 
 
 def annotate(point: Point, point_data: PointData) -> None:
@@ -29,7 +25,7 @@ def annotate(point: Point, point_data: PointData) -> None:
     def of_all(name: str) -> Floats:
         return np.concatenate([recording.fact(name) for recording in recordings])
 
-    stamped = ok.total("unstamped_reads") <= _TELLING_SHARE * ok.total("reads")
+    stamped = ok.total("unstamped_reads") <= TELLING_SHARE * ok.total("reads")
     client = point.client = Client(
         clock=None if not ok.total("reads") else "kernel" if stamped else "process",
         clock_steps=len(polled(recordings, "clock_step_ms")),
@@ -50,7 +46,7 @@ def annotate(point: Point, point_data: PointData) -> None:
         _name_sources(point, ok)
         _mark_merged(point, ok, recordings)
         point.warnings += _count_warnings(ok)
-        if distortions := list(_distortions(client, ok)):
+        if distortions := list(_distortions(client, ok, point.metrics.peak_concurrency or 1)):
             more = 2 * point_data.inputs.client_processes
             remedy = f"Give the client idle cores and try --client-processes {more}, or lower the load."
             message = f"The client did not keep up: {'; '.join(distortions)}. {remedy}"
@@ -93,12 +89,12 @@ def _name_sources(point: Point, ok: OkRequests) -> None:
 
 def _mark_merged(point: Point, ok: OkRequests, recordings: list[Recording]) -> None:
     """A chunk that was read with the next has lost its own time, so the figures that need it are estimates."""
-    if (share := _late_share(ok)) > _TELLING_SHARE:
+    if (share := _late_share(ok)) > TELLING_SHARE:
         why = f"the client read {share:.1%} of the chunks late, together with the next"
         _mark(point, ["itl_ms", "chunk_gap_ms"], why)
     elif share and max(map(_worst_gap, recordings))[1]:
         _mark(point, ["chunk_gap_ms"], "the worst gap may be the client's, which read several chunks at once")
-    if (share := _late_first_share(ok)) > _TELLING_SHARE:
+    if (share := distorts(_first_read_late_ms(ok), ok.each(request_ttft_ms)).mean()) > TELLING_SHARE:
         why = f"the client read {share:.1%} of the first tokens late, together with the second"
         _mark(point, ["ttft_ms", "tpot_ms"], why)
 
@@ -124,8 +120,8 @@ def _late_share(ok: OkRequests) -> float:
     return ok.total("late_events") / max(1, ok.total("events"))
 
 
-def _late_first_share(ok: OkRequests) -> float:
-    return _share_distorted(ok.fact("late_first_events") * _gap_ms(ok), ok.each(request_ttft_ms))
+def _first_read_late_ms(ok: OkRequests) -> Floats:
+    return ok.fact("late_first_events") * _gap_ms(ok)
 
 
 def _gap_ms(ok: OkRequests) -> Floats:
@@ -172,7 +168,7 @@ def _count_warnings(ok: OkRequests) -> Iterator[Notice]:
 def _queue_warnings(ok: OkRequests) -> Iterator[Notice]:
     late_ms = ok.each(lambda r: (r.request_sent_ns - r.request_start_ns) / NS_PER_MS)
     first_ms = np.fmin(ok.each(request_ttft_ms), ok.each(request_e2e_ms))
-    if (share := _share_distorted(late_ms - ok.fact("send_delay_ms"), first_ms)) > _TELLING_SHARE:
+    if share := distorted_share(late_ms - ok.fact("send_delay_ms"), first_ms):
         yield Notice(
             "split_queue",
             f"{share:.1%} of the requests waited for a slot of their own client process, perhaps while "
@@ -181,40 +177,37 @@ def _queue_warnings(ok: OkRequests) -> Iterator[Notice]:
         )
 
 
-def _distortions(client: Client, ok: OkRequests) -> Iterator[str]:
+def _distortions(client: Client, ok: OkRequests, streams: int) -> Iterator[str]:
     lag_ms, gap_ms = ok.fact("client_lag_ms"), _gap_ms(ok)
-    if (share := _late_share(ok)) > _TELLING_SHARE:
+    # One pause of the client's makes it late for every stream.
+    if share_exceeds(ok.total("late_events"), ok.total("events"), TELLING_SHARE, together=streams):
         yield (
-            f"{share:.1%} of the chunks were read late, together with the next "
+            f"{_late_share(ok):.1%} of the chunks were read late, together with the next "
             f"(lag up to {np.nanmax(lag_ms):.1f} ms), which blurs the token gaps"
         )
-    if (share := _late_first_share(ok)) > _TELLING_SHARE:
+    if share := distorted_share(_first_read_late_ms(ok), ok.each(request_ttft_ms)):
         yield f"in {share:.1%} of the requests the first token was read with the second, and has its time"
-    if client.clock == "process" and (share := _share_distorted(lag_ms, gap_ms)) > _TELLING_SHARE:
+    if client.clock == "process" and (share := distorted_share(lag_ms, gap_ms)):
         yield f"without kernel stamps, up to {np.nanmax(lag_ms):.1f} ms of lag is in {share:.0%} of requests"
     delay_ms, e2e_ms = ok.fact("send_delay_ms"), ok.each(request_e2e_ms)
     # Under a schedule the delay is inside the latency; in a closed loop it is load that was not offered.
     scheduled = ok.each(lambda r: (r.request_start_ns < r.request_sent_ns).astype(np.float64)) == 1
     first_ms = np.fmin(ok.each(request_ttft_ms), e2e_ms)
-    if (share := _share_distorted(np.where(scheduled, delay_ms, 0), first_ms)) > _TELLING_SHARE:
+    if share := distorted_share(np.where(scheduled, delay_ms, 0), first_ms):
         yield (
             f"{share:.1%} of the requests went out late (by up to {np.nanmax(delay_ms[scheduled]):.1f} ms), "
             "which their latency includes"
         )
     waited_ms = ok.fact("upload_wait_ms")
-    if (share := _share_distorted(waited_ms, first_ms)) > _TELLING_SHARE:
+    if share := distorted_share(waited_ms, first_ms):
         yield (
             f"{share:.1%} of the uploads waited for the client (up to {np.nanmax(waited_ms):.1f} ms), "
             "which their latency includes"
         )
     # The wait for a response that was left open is in the next request's delay, and is the server's doing.
     idle_ms = np.where(scheduled | (ok.total("left_open") > 0), 0, np.nan_to_num(delay_ms))
-    if idle_ms.mean() > max(_DISTORTING_MS, _DISTORTING_SHARE * e2e_ms.mean()):
+    if distorts(idle_ms.mean(), e2e_ms.mean()):
         yield f"sessions waited for it {idle_ms.sum() / (idle_ms + e2e_ms).sum():.0%} of the time"
-
-
-def _share_distorted(error_ms: Floats, figure_ms: Floats) -> float:
-    return float(np.mean(error_ms > np.maximum(_DISTORTING_SHARE * figure_ms, _DISTORTING_MS)))
 
 
 def _span_ms(recording: Recording) -> Floats:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from profile_generation.analysis import drift
 from profile_generation.analysis.advice import advice_for
 from profile_generation.analysis.energy import Window, windows
-from profile_generation.analysis.latency import request_e2e_ms, request_tpot_ms
+from profile_generation.analysis.evidence import share_exceeds
 from profile_generation.analysis.point_data import PointData, polled
 from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.store.schema.run import Notice, Point
@@ -24,21 +25,16 @@ SLOWDOWNS = {
 CLOCK_DROP, POWER_CAP_CLOCK_DROP = 0.10, 0.25
 THROTTLED_SHARE = 0.05
 FULL_CACHE = 0.98
-#: The change from the first rounds to the last that counts as drift. The floor keeps jitter out.
-DRIFT, DRIFT_FLOOR_MS = 0.15, 0.5
 
 
 def annotate(point: Point, point_data: PointData) -> None:
     throttled = (_throttled(window, column) for window in windows(point_data) for column in window.columns)
-    # Staggered sessions ramp up and drain, and turns grow, so their rounds differ by design.
-    has_rounds = not point_data.inputs.staggered and point_data.inputs.turns == 1
-    drifted = (_drift(point, recording) for recording in point_data.recordings if has_rounds)
     found = (
         next(filter(None, throttled), None),
         _full_cache(point, point_data.recordings),
         _preempted(point, point_data.recordings),
         _graphs_captured(point_data.recordings),
-        next(filter(None, drifted), None),
+        drift.warning(point, point_data),
     )
     point.warnings.extend(filter(None, found))
 
@@ -67,7 +63,7 @@ def _throttled(window: Window, column: int) -> Notice | None:
     highest = np.fmax.reduce(samples.sm_clock_mhz[:, column], initial=samples.gpu_max_sm_clock_mhz[column])
     drop = np.where(reasons == POWER_CAP, POWER_CAP_CLOCK_DROP, CLOCK_DROP)
     slow = (reasons != 0) & (clocks < highest * (1 - drop))
-    if not slow.any() or slow.mean() < THROTTLED_SHARE:
+    if not share_exceeds(slow.sum(), len(slow), THROTTLED_SHARE):
         return None
     causes = ", ".join(name for bit, name in SLOWDOWNS.items() if (reasons[slow] & bit).any())
     return Notice(
@@ -107,34 +103,4 @@ def _preempted(point: Point, recordings: list[Recording]) -> Notice | None:
         "preempted",
         f"The engine evicted {which} from its cache ({times:,.0f} times in all) and resumed them later, "
         f"which shows as long gaps. {_more_cache(point)}",
-    )
-
-
-def _drift(point: Point, recording: Recording) -> Notice | None:
-    """A warning if rounds that should take the same time, of like requests in a closed loop, did not."""
-    if point.rate is not None or not point.concurrency or not recording.ok.all():
-        return None
-    rounds = len(recording.ok) // point.concurrency
-    lengths = (recording.request_prompt_tokens, recording.request_output_tokens)
-    if rounds < 3 or any(np.ptp(tokens) > 1 + 0.02 * tokens.max() for tokens in lengths):
-        return None
-    # Time per token, unlike time to the first, does not feel the opening burst.
-    name, values = "time per output token", request_tpot_ms(recording)
-    if np.isnan(values).any():
-        name, values = "request latency", request_e2e_ms(recording)
-    by_round = values[: rounds * point.concurrency].reshape(rounds, -1)
-    medians = np.array([np.median(part) for part in np.array_split(by_round, min(rounds, 4))])
-    change = medians[-1] - medians[0]
-    one_way = np.abs(np.diff(medians)).sum() <= 1.2 * abs(change)
-    if not one_way or abs(change) < max(DRIFT * medians[0], DRIFT_FLOOR_MS):
-        return None
-    remedy = (
-        "Look for heat, a leak or another job on the machine."
-        if change > 0
-        else "The engine was still warming up: raise --warmup-round."
-    )
-    return Notice(
-        "rounds_drift",
-        f"The median {name} went from {medians[0]:.2f} ms to {medians[-1]:.2f} ms over {rounds:,} rounds, "
-        f"so the figures depend on how long the point runs. {remedy}",
     )

@@ -5,14 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from profile_generation.analysis import latency
-from profile_generation.analysis.latency import NS_PER_MS, NS_PER_S
+from profile_generation.analysis.latency import NS_PER_S
 from profile_generation.protocol.recorder import FAILED
 from profile_generation.store.recording import Ints, Mask, Recording
 from profile_generation.store.schema.traffic import Steady
 
-_FEWEST_FOR_A_TREND = 8
-#: A queue grows past this many seconds of waiting gained in each second. Overload by 5% gives 0.05.
-_GROWTH = 0.03
 #: An open loop has settled only if it lasts this many ramps. Its ramp is the time to its first completion.
 _RAMPS_A_RUN = 2
 
@@ -42,27 +39,6 @@ def _outlasts_ramp(times_ns: Ints, r: Recording) -> bool:
     if not (r.ok.any() and len(times_ns)):
         return False
     return bool(np.ptp(times_ns) >= _RAMPS_A_RUN * (r.request_end_ns[r.ok].min() - r.request_start_ns.min()))
-
-
-def queue_growth(recording: Recording) -> float | None:
-    """Seconds of waiting gained in each second: 0 for a stable queue, None with too few requests to tell.
-
-    It grows only if the wait rises through every quarter of the arrivals and ends at twice where it began.
-    The wait is the first-token time, or without streaming the whole request's.
-    """
-    timed = latency.timed_by_token(recording).any()
-    wait_ms = latency.request_ttft_ms(recording) if timed else latency.request_e2e_ms(recording)
-    known = ~np.isnan(wait_ms) & (recording.request_turn == 0)
-    if known.sum() < _FEWEST_FOR_A_TREND:
-        return None
-    waits = np.array([np.median(part) for part in np.array_split(wait_ms[known], 4)])
-    starts = [np.median(part) for part in np.array_split(recording.request_start_ns[known] / NS_PER_MS, 4)]
-    if starts[3] == starts[0]:
-        return None
-    growth = float((waits[3] - waits[0]) / (starts[3] - starts[0]))
-    # Before an engine's batch is full nothing waits, so the first step may be flat.
-    rising = waits[3] > waits[2] > max(waits[:2]) and waits[3] > 2 * waits[0]
-    return growth if rising and growth > _GROWTH else 0.0
 
 
 def steady_window_ns(recording: Recording, open_loop: bool) -> tuple[int, int] | None:

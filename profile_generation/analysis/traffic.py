@@ -6,7 +6,9 @@ import numpy as np
 
 from profile_generation.analysis import latency, load, slo
 from profile_generation.analysis.advice import advice_for
+from profile_generation.analysis.backlog import OVERLOAD, backlog
 from profile_generation.analysis.engine_facts import TEMPLATE_TOKENS
+from profile_generation.analysis.evidence import share_exceeds
 from profile_generation.analysis.point_data import OkRequests, PointData
 from profile_generation.protocol.recorder import FAILED
 from profile_generation.settings.traffic import MAX_REQUESTS
@@ -74,19 +76,28 @@ def _note_arrivals(point: Point, traffic: Traffic, recordings: list[Recording]) 
         point.sources["traffic.achieved_rate"] = _TOO_SHORT
     delays_ns = [(r.request_sent_ns - r.request_start_ns)[r.request_turn == 0] for r in recordings]
     traffic.send_delay_ms = latency.distribution(np.concatenate(delays_ns) / latency.NS_PER_MS)
-    growths = [growth for growth in map(load.queue_growth, recordings) if growth is not None]
-    if not growths or not (max(growths) or all(map(load.arrivals_outlast_ramp, recordings))):
-        point.sources["traffic.queue_growing"] = _TOO_SHORT
-        return
-    traffic.queue_growing = max(growths) > 0
-    if traffic.queue_growing:
+    _note_queue(point, traffic, recordings)
+
+
+def _note_queue(point: Point, traffic: Traffic, recordings: list[Recording]) -> None:
+    backlogs = [each for each in map(backlog, recordings) if each]
+    overloads = [each.overload for each in backlogs if each.growing]
+    # One repeat in many is what chance gives.
+    if overloads and 2 * len(overloads) >= len(backlogs):
+        traffic.queue_growing = True
         achieved = f", {traffic.achieved_rate:.3g}/s achieved" if traffic.achieved_rate else ""
         message = (
-            f"The queue only grows: each second of arrivals adds {max(growths):.2f} s of waiting "
+            f"The queue grows: each second of arrivals adds {np.median(overloads):.2f} s of waiting "
             f"({traffic.offered_rate or 0:.3g}/s offered{achieved}). "
             "These latencies depend on the length of the run. Lower the rate."
         )
         point.warnings.append(Notice("queue_growing", message))
+    elif all(map(load.arrivals_outlast_ramp, recordings)) and (
+        backlogs and max(each.overload for each in backlogs) <= OVERLOAD
+    ):
+        traffic.queue_growing = False
+    else:
+        point.sources["traffic.queue_growing"] = _TOO_SHORT
 
 
 def _note_sessions(point: Point, recordings: list[Recording]) -> None:
@@ -153,7 +164,7 @@ def _note_hits(point: Point, traffic: Traffic, s: Inputs, recordings: list[Recor
 def _note_cached_rows(point: Point, ok: OkRequests) -> None:
     """Warn if a data set's prompts were cached, as they are after an earlier run against the same server."""
     known = int((ok.fact("cached_tokens") > np.maximum(_MOSTLY * ok.prompt_tokens, TEMPLATE_TOKENS)).sum())
-    if known > _TELLING_SHARE * len(ok):
+    if share_exceeds(known, len(ok), _TELLING_SHARE):
         message = (
             f"{known:,} of {len(ok):,} prompts came almost whole from the engine's cache. Unless your "
             "traffic repeats itself too, prefill looks too fast: restart the server, or use other rows."

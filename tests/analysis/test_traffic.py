@@ -128,8 +128,11 @@ def test_a_point_of_cancelled_requests_says_why_it_misses():
     assert dict(zip(requests.headers, requests.rows[0]))["cancelled"] == "1"
 
 
-@pytest.mark.parametrize(("cached", "sent_ms", "warned"), [(99, 0, True), (60, 0, False), (99, 1, False)])
-def test_rows_that_a_server_had_cached_are_warned_of_except_in_a_trace(cached, sent_ms, warned):
+@pytest.mark.parametrize(
+    ("rows", "cached", "sent_ms", "warned"),
+    [(3, 99, 0, True), (1, 99, 0, False), (3, 60, 0, False), (3, 99, 1, False)],
+)
+def test_rows_that_a_server_had_cached_are_warned_of_except_in_a_trace(rows, cached, sent_ms, warned):
     seen = request(0, [5], prompt_tokens=100, facts={"cached_tokens": cached}, sent_ns=ns(sent_ms))
-    point = analysed(settings_for("throughput", dataset="data.json"), recording(seen))
+    point = analysed(settings_for("throughput", dataset="data.json"), recording(*[seen] * rows))
     assert codes(point) == ["prompts_cached"] * warned
