@@ -189,6 +189,14 @@ def test_unlike_runs_are_listed_first_and_never_pass_a_gate(compare):
     assert (found.status, "worse ‡" in found.text) == (2, True)
 
 
+@pytest.mark.parametrize("busy", ["a", "b", "ab"])
+def test_a_busy_host_in_either_run_makes_the_comparison_unfair(compare, busy):
+    a, b = point(), point()
+    a.warnings, b.warnings = ([Notice("host_busy", "")] if name in busy else [] for name in "ab")
+    found = compare(run_of(a), run_of(b), "--fail-if-worse", "5%")
+    assert ([each["what"] for each in found.json["unfair"]], found.status) == (["disturbances"], 2)
+
+
 def test_engine_versions_and_resolved_settings_are_listed_but_a_pools_jitter_is_not():
     a, b = point(), point()
     for each, version, dtype, tokens in (

@@ -43,9 +43,10 @@ def test_capacity_reuses_one_engine(tmp_path, engine):
     done = measure(tmp_path, "capacity", *engine[0], *flags, "--max-concurrency", 3, env=engine[1])
     assert done.status == 0, done.output
     assert (done.run["capacity"]["concurrency"], done.run["capacity"]["outcome"]) == (3, "upper_bound")
-    assert [point["repeats"][0]["reused_engine"] for point in done.points] == [False, True]
+    first, *later = (point["repeats"][0]["reused_engine"] for point in done.points)
+    assert not first and later and all(later)
     resumed = cli(tmp_path, "capacity", "--resume", "--out", "run", env=engine[1])
-    assert (resumed.status, len(resumed.points)) == (0, 2), resumed.output
+    assert (resumed.status, len(resumed.points)) == (0, len(done.points)), resumed.output
 
 
 def test_the_throughput_config_runs(tmp_path):

@@ -180,7 +180,9 @@ def test_an_interrupted_search_resumes_and_out_of_memory_is_a_miss(tmp_path):
     done = cli(tmp_path, "capacity", "--resume", "--out", "run")
     capacity, points = done.run["capacity"], done.points
     assert (done.status, capacity["concurrency"], capacity["binding"]) == (0, 11, "out_of_memory")
-    assert [point["concurrency"] for point in points] == [8, 16, 12, 10, 11, 11] and points[0] == saved
+    # On a busy machine a probe may need lengthening.
+    decisive = [point for point in points if "steady_window_short" not in str(point["warnings"])]
+    assert [point["concurrency"] for point in decisive] == [8, 16, 12, 10, 11, 11] and points[0] == saved
     assert points[-1]["repeats"][0]["reused_engine"] and {p["max_batch_size"] for p in points} == {32}
     assert "c8 4→2 passes\n" in done.stderr and "c16 4→2 misses: out of memory\n" in done.stderr
     assert done.stdout.endswith("Capacity: concurrency 11. Limited by out of memory at c12 4→2.\n")

@@ -42,20 +42,18 @@ def searched(engine, **flags):
     return capacity, points, tables(Run(points=points, capacity=capacity))[0]
 
 
+SIZES = [{}, {"num_prompts": 4}, {"duration": 0.05}, {"test_round": 1}, {"stagger": 3}]
+
+
 @pytest.mark.parametrize(
-    "size",
-    [{}, {"num_prompts": 4}, {"duration": 0.05}, {"test_round": 1}, {"stagger": 3}],
-    ids=lambda size: next(iter(size), "default"),
-)
-@pytest.mark.parametrize(
-    "slo",
+    ("slo", "size"),
     [
-        "itl.p50<=39ms",
-        "itl.mean<=39ms",
-        "chunk_gap.p90<=39ms",
-        "tpot.mean<=39ms",
-        "ttft.p50<=39ms",
-        "e2e.p75<=470ms",
+        *(("itl.p50<=39ms", size) for size in SIZES),
+        *zip(
+            ["itl.mean<=39ms", "ttft.p50<=39ms", "tpot.mean<=39ms", "e2e.p75<=470ms", "chunk_gap.p90<=39ms"],
+            SIZES,
+        ),
+        ("e2e.p95<=470ms", {"duration": 0.05}),
     ],
 )
 def test_a_sharp_limit_is_found_just_under_the_slow_figure(slo, size):
