@@ -28,7 +28,8 @@ RECOGNISED_ADVICE = {
         more_context="raise --max-model-len",
         prefix_caching="add --enable-prefix-caching",
         shorter_steps="lower --max-num-batched-tokens",
-        short_prompts_first="set --long-prefill-token-threshold to a few hundred",
+        short_prompts_first="to let short prompts pass, at a cost to the long ones, "
+        "set --long-prefill-token-threshold to a few hundred",
         report_queue="add --enable-per-request-metrics",
     ),
     "SGLang": _at_start(

@@ -85,7 +85,8 @@ class Vllm(KeywordEngine):
         more_context="raise --session-len",
         prefix_caching="add --enable-prefix-caching",
         shorter_steps="lower --engine-option max_num_batched_tokens",
-        short_prompts_first="set --engine-option long_prefill_token_threshold to a few hundred",
+        short_prompts_first="to let short prompts pass, at a cost to the long ones, "
+        "set --engine-option long_prefill_token_threshold to a few hundred",
     )
     layout = Layout(
         narrows_float32=True, packs_index=True, heeds_fp8_cache=True, hub_switches=("VLLM_USE_MODELSCOPE",)

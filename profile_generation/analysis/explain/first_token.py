@@ -39,6 +39,8 @@ _ESTIMATES = {
 }
 #: Prompts that are this many times longer than a request's own can be made to let it pass.
 _MUCH_LONGER = 4
+#: An engine that prepares one step while another runs has this many ahead of a new request.
+_STEPS_AHEAD = 2
 _GAPS_READ = 100_000
 
 
@@ -68,12 +70,16 @@ def annotate(point: Point, point_data: PointData) -> None:
             for name in ("ttft_ms", "tokens", "behind_tokens", "in_opening_burst")
         },
     )
-    median, slowest = (_mean(point, requests, chosen) for chosen in median_and_slowest(requests.ttft_ms))
+    median, slowest = (
+        _mean(point, requests, chosen, point_data.inputs.staggered)
+        for chosen in median_and_slowest(requests.ttft_ms)
+    )
     point.explanation = point.explanation or Explanation()
     point.explanation.first_token = FirstTokenSplits(median=median, slowest=slowest)
     for part, why in PARTS.items():
         if part not in seen:
-            point.sources[f"{KEY}.{part}"] = f"absent: {why}"
+            how = advice_for(point).report_queue if part == "queue" else ""
+            point.sources[f"{KEY}.{part}"] = f"absent: {why}" + (f"; {how}" if how else "")
         elif part in _ESTIMATES:
             point.sources[f"{KEY}.{part}"] = f"estimated: {_ESTIMATES[part]}"
 
@@ -132,7 +138,7 @@ def split_each(point: Point, r: Recording) -> Requests:
         take("queue", (queued_until_ns - arrived_ns - theirs_ns) / NS_PER_MS)
 
     timed = latency.timed_by_token(r)[which]
-    opening = (sent_ns < first_ns[0]) & (r.request_start_ns[which] == sent_ns) & (point.rate is None)
+    opening = (sent_ns < first_ns[0]) & np.array_equal(r.request_start_ns, r.request_sent_ns)
     return Requests(
         ttft_ms=latency.request_ttft_ms(r)[which][timed],
         ms_by_part={part: ms[timed] for part, ms in parts.items()},
@@ -170,41 +176,49 @@ def _behind_tokens(tokens: Floats, arrived_ns: Ints, first_ns: Ints, step_ns: fl
     return others(tokens**2) / np.maximum(others(tokens), 1)
 
 
-def _mean(point: Point, requests: Requests, chosen: Ints) -> Split:
+def _mean(point: Point, requests: Requests, chosen: Ints, staggered: bool) -> Split:
     ttft_ms = float(requests.ttft_ms[chosen].mean())
     known = {part: float(ms[chosen].mean()) for part, ms in requests.ms_by_part.items()}
     known["unknown"] = max(0.0, ttft_ms - sum(known.values()))
+    # The wait for the steps under way is in no engine's queue time, and is no fault.
+    telling = known | {"unknown": known["unknown"] - _STEPS_AHEAD * (point.metrics.chunk_gap_ms.p50 or 0)}
+    if "own_prefill" not in known:
+        telling = known
     split = Split(
         requests=len(chosen),
         ttft_ms=ttft_ms,
         ms_by_part={part: known.get(part) for part in PARTS},
         prompt_tokens=float(requests.tokens[chosen].mean()),
-        cause=max(known, key=lambda part: known[part]),
+        cause=max(telling, key=lambda part: telling[part]),
         remedy="",
     )
     if known.get("others_prefill"):
         behind = requests.behind_tokens[chosen]
         if (weights := requests.ms_by_part["others_prefill"][chosen] * (behind > 0)).any():
             split.behind_prompt_tokens = float(np.average(behind, weights=weights))
-    split.remedy = _remedy(point, split, requests.in_opening_burst[chosen].mean() > 0.5)
+    split.remedy = _remedy(point, split, not staggered and requests.in_opening_burst[chosen].mean() > 0.5)
     return split
 
 
 def _remedy(point: Point, split: Split, in_opening_burst: bool) -> str:
     advice = advice_for(point)
+    against_queue = f"lower the load, or {advice.more_requests}"
     if split.cause == "others_prefill":
-        if in_opening_burst and point.traffic and point.traffic.opening_burst:
+        if in_opening_burst:
             return "all sessions started at once, so add --stagger unless your traffic does too"
         if (split.behind_prompt_tokens or 0) >= _MUCH_LONGER * split.prompt_tokens:
             return advice.short_prompts_first
         return "lower the load, or spread it over more GPUs"
     if split.cause == "unknown" and split.ms_by_part["queue"] is None:
+        queue = point.engine_facts.queue_ms if point.engine_facts else None
+        if queue and queue.mean and 2 * queue.mean > (point.metrics.ttft_ms.mean or 0):
+            return f"the server's mean queue time is {queue.mean:,.0f} ms, so {against_queue}"
         return f"to see the queue, {advice.report_queue or 'use an engine that reports it'}"
     return {
         "session_wait": "raise --concurrency, or lower the rate",
         "late_send": keeping_up(point),
         "connection": "move the client nearer to the server, or send smaller requests",
-        "queue": f"lower the load, or {advice.more_requests}",
+        "queue": against_queue,
         "own_prefill": f"shorten the prompts, or let them share a prefix and {advice.prefix_caching}",
         "loop_lag": keeping_up(point),
         "unknown": "look for stalls at that time in the report's timeline, and for a gateway before the engine",

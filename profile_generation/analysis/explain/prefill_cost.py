@@ -9,7 +9,7 @@ import numpy as np
 from profile_generation.analysis.explain.spans import Spans, union
 from profile_generation.store.recording import Floats, Ints
 
-#: Requests held each other up if their waits are this many times what the fastest of each length took.
+#: Times that differ by this factor show that requests held each other up.
 _CONTENDED = 1.25
 #: A rate is read only from amounts of work that differ by this factor.
 _LEAST_RANGE = 1.5
@@ -48,13 +48,22 @@ def prefills(waits: Waits, in_engine: bool) -> Prefills | None:
     work_ns = np.maximum(own_ns - waits.step_ns, 0)
     waiting = union(waits.ready_ns, waits.first_ns)
     # Under contention some lengths are never served alone, and even their fastest time is mostly others'.
-    if not in_engine or waited_ns.sum() > _CONTENDED * own_ns.sum():
+    if not in_engine or _contended(waits, waited_ns, own_ns):
         if (added_ns := _added_ns(waits, waiting)) is not None:
             work_ns = np.minimum(work_ns, added_ns)
             own_ns = np.minimum(own_ns, waits.step_ns + added_ns)
         elif not in_engine:
             return None
     return Prefills(own_ns, work_ns, _laid_out(waits, work_ns, waiting))
+
+
+def _contended(waits: Waits, waited_ns: Floats, fastest_ns: Floats) -> bool:
+    """Whether requests took much longer than the fastest of their length, or long prompts longer for each token."""
+    token_ns = fastest_ns / waits.tokens
+    return bool(
+        waited_ns.sum() > _CONTENDED * fastest_ns.sum()
+        or token_ns[waits.tokens.argmax()] > _CONTENDED * token_ns.min()
+    )
 
 
 def _fastest(tokens: Floats, times_ns: Floats) -> tuple[Floats, Floats]:

@@ -79,12 +79,12 @@ def timeline(point: Point, repeat: int, recording: Recording, samples: Samples |
         traces.append(_counter_trace(counter, number, recording.start_ns, max(most // 4, 8)))
 
     caption = f"Repeat {repeat + 1} of {len(point.repeats)}. " if len(point.repeats) > 1 else ""
-    caption += "Prefill runs from a request's start to its first token, so it includes any wait in a queue."
+    caption += "The wait for a first token holds the prefill and any time in a queue."
     if len(rows) < len(sessions):
         caption += f" {len(rows)} of {len(sessions):,} sessions are shown,"
         caption += " those with the longest waits among them."
     if any(len(kind.session) > allowance for kind, allowance in zip(kinds, allowances)):
-        caption += " Thinned for display: the longest prefills and stalls of each stretch are kept."
+        caption += " Thinned for display: the longest waits and stalls of each stretch are kept."
     return Chart(point.id, label(point), caption, traces, layout, True, plot_px + _MARGINS_PX)
 
 
@@ -103,7 +103,7 @@ def _kinds(recording: Recording, samples: Samples | None) -> list[_Bars]:
         requests("decode", "--decode", timed, first_ns, end_ns, joined=True),
         requests("not streamed", "--decode", recording.ok & ~timed, start_ns, end_ns, joined=True),
         requests("cancelled", "--neutral", ~recording.ok & ~failed, start_ns, end_ns),
-        requests("prefill", plot.colour(0), timed, start_ns, first_ns),
+        requests("to first token", plot.colour(0), timed, start_ns, first_ns),
         requests("failed", "--text", failed, start_ns, end_ns),
     ]
     if gaps := split_gaps(recording):
