@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
+# Tests start thousands of interpreters, and install packages without compiling them. Many container images
+# forbid saving bytecode, and then each start would compile all that it imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # The tests are each other's busy neighbours. One that is about `host_busy` takes this away.
 os.environ["PROFILE_GENERATION_WATCH_HOST"] = "0"
 
