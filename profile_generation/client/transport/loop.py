@@ -29,6 +29,8 @@ _SWEEP_PERIODS_NS = 100_000_000, 500_000_000
 #: every chunk costs more than the read does, and the kernel's stamps are the same either way.
 _CROWD, _NAP_NS = 256, 250_000
 _LAG_WINDOW_NS = 100_000_000
+#: The longest wait. A stamp is the last packet's, so only waking late shows that this process stood still.
+_HEARTBEAT_NS = 10_000_000
 _SELECT_FD_LIMIT = 1024
 #: Takes a series' name, a time and a value.
 Note = Callable[[str, int, float], None]
@@ -41,6 +43,8 @@ class Loop:
         self.clock = clock
         #: The worst lag of the current window; connections raise it.
         self.lag_ns = 0
+        #: The longest turn of the loop in that window, if it was well over a heartbeat.
+        self._away_ns = 0
         #: When we last found nothing more to read. Without kernel stamps, lag counts from here.
         self.looked_ns = monotonic_ns()
         #: Parsing to be done, and the memory that it will free. Connections keep both.
@@ -84,7 +88,8 @@ class Loop:
         timers, handlers, step_ns = self._timers, self._handlers, self.clock.step_ns
         backlog = self.backlog
         ready: list[tuple[int, int]] = []
-        self.lag_ns = 0
+        self.lag_ns = self._away_ns = 0
+        now_ns = monotonic_ns()
         self.every(_LAG_WINDOW_NS, lambda: self._note_lag(note))
         self.check_at(monotonic_ns() + _SWEEP_PERIODS_NS[0], self._sweep_regularly)
         while not finished():
@@ -92,8 +97,10 @@ class Loop:
             if ready and timeout_ns > 0 and len(handlers) >= _CROWD and self.clock.kernel_stamps:
                 sleep(min(timeout_ns, _NAP_NS) / 1e9)
                 timeout_ns = 0
-            ready = self._wait(timeout_ns)
-            now_ns = monotonic_ns()
+            ready = self._wait(min(timeout_ns, _HEARTBEAT_NS))
+            before_ns, now_ns = now_ns, monotonic_ns()
+            if now_ns - before_ns > max(2 * _HEARTBEAT_NS, self._away_ns):
+                self._away_ns = now_ns - before_ns
             if stepped_ns := step_ns(now_ns):
                 note("clock_step_ms", now_ns, stepped_ns / 1e6)
             for fd, _ in self._fill_inboxes(ready) if self.inboxes else ready:
@@ -169,6 +176,6 @@ class Loop:
         return epoll.poll(0, _BATCH)
 
     def _note_lag(self, note: Note) -> None:
-        if self.lag_ns:
-            note("client_lag_ms", monotonic_ns(), self.lag_ns / 1e6)
-            self.lag_ns = 0
+        if lag_ns := max(self.lag_ns, self._away_ns):
+            note("client_lag_ms", monotonic_ns(), lag_ns / 1e6)
+            self.lag_ns = self._away_ns = 0
