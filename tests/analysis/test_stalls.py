@@ -35,7 +35,7 @@ def test_lost_time_is_the_excess_over_the_median_summed_over_sessions():
         "prefill": 0,
         "kv_cache": None,
         "gpu_throttling": None,
-        "host": 0,
+        "host": None,
         "client_lag": None,
         "unexplained": 180,
     }

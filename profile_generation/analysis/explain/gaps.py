@@ -45,6 +45,17 @@ class Gaps:
         return np.searchsorted(self.recording.last_chunk, self.chunk).astype(np.int64)
 
     @cached_property
+    def stretch_end_ns(self) -> Ints:
+        """When the slow gaps in a row that each belongs to were over, for its request and for the others."""
+        lasts = np.flatnonzero(np.diff(self.chunk, append=-1) != 1)
+        end_ns = self.end_ns[lasts[np.searchsorted(lasts, np.arange(len(self.chunk)))]]
+        # A request may end in the middle of a stretch, which lasts until some session is calm again.
+        calm = np.minimum(
+            np.searchsorted(self.calm.end_ns, end_ns + self.typical_ns // 2), len(self.calm) - 1
+        )
+        return np.maximum(end_ns, self.calm.begin_ns[calm]) if len(self.calm) else end_ns
+
+    @cached_property
     def decoding(self) -> Ints:
         """The requests that have a gap, slow or not."""
         return np.flatnonzero(timed_by_token(self.recording) & (self.recording.request_chunks > 1))

@@ -1,7 +1,4 @@
-"""Splits the time lost in slow gaps between causes, giving none what chance would give it.
-
-The control is the calm time: a candidate cause that is as often at work while tokens flow explains nothing.
-"""
+"""Splits the time lost in slow gaps between causes. The surest evidence takes its part first."""
 
 from __future__ import annotations
 
@@ -11,8 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profile_generation.analysis.explain.candidate_causes import CandidateCause, candidate_causes
+from profile_generation.analysis import host
+from profile_generation.analysis.explain import preemption
+from profile_generation.analysis.explain.candidate_causes import (
+    cache_full,
+    delayed_ns,
+    gpu_throttled,
+    paused_ns,
+)
 from profile_generation.analysis.explain.gaps import Gaps
+from profile_generation.analysis.explain.prefill import prefill_ns, prefills
+from profile_generation.analysis.explain.spans import Spans, union
 from profile_generation.analysis.latency import NS_PER_MS
 from profile_generation.store.recording import Floats, Ints, Mask
 from profile_generation.store.samples import Samples
@@ -23,16 +29,18 @@ CAUSES = {
     "prefill": "another request's prefill",
     "kv_cache": "a full KV cache or preemption",
     "gpu_throttling": "GPU throttling",
-    "host": "the host (garbage collection or a CPU quota)",
+    "host": "the host (other programs, a CPU quota or garbage collection)",
     "client_lag": "the profiler's own lag",
     "unexplained": "no recorded cause",
 }
-#: A candidate is credited only if at most this share of random placements overlaps it as much.
+#: A state is credited only if at most this share of random placements overlaps it as much.
 SIGNIFICANCE = 0.05
 _PLACEMENTS = 199
 _MOMENTS = 128
-#: The causes whose length was measured.
-_DELAYS = ("host", "client_lag")
+#: If waits for a first token cover more of the calm time than this, they are mostly spent in a queue.
+_QUEUED_SHARE = 0.25
+#: A cause that was not wholly seen is shown from this share on. Less would read as if it were ruled out.
+_LEAST_SHOWN = 0.02
 
 
 @dataclass(frozen=True)
@@ -40,8 +48,10 @@ class Attribution:
     """The time lost in one repeat's slow gaps, split between causes."""
 
     gaps: Gaps
-    #: For each cause that could be observed, what it takes of each slow gap.
+    #: What each cause takes of each slow gap.
     lost_ns: dict[str, Floats]
+    #: The causes that may have cost more than they take, each with the reason.
+    unseen: dict[str, str]
 
     def by_main_cause(self) -> dict[str, Mask]:
         """The slow gaps of which each cause takes the largest part."""
@@ -50,102 +60,102 @@ class Attribution:
 
 
 def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:
-    candidates = candidate_causes(gaps, samples)
-    found = [(candidate, candidate.spans.share_of(gaps.calm)) for candidate in candidates]
-    lost_ns = {candidate.cause: np.zeros(len(gaps.chunk)) for candidate in candidates}
-    left_ns = gaps.lost_ns.astype(np.float64)
-    if not np.isnan(gaps.recording.fact("preemptions")).all():
-        lost_ns["kv_cache"] = _preempted_ns(gaps, candidates)
-        left_ns -= lost_ns["kv_cache"]
-    # Where two overlap one stall, a delay of measured length comes first, then whichever is rarer in calm time.
-    found.sort(key=lambda pair: -1 if pair[0].cause in _DELAYS else pair[1])
-    credited: list[tuple[str, float, Floats]] = []
-    retries = []
-    for candidate, chance in found:
-        if (taken_ns := _take(candidate, chance, gaps, left_ns)) is not None:
-            credited.append((candidate.cause, chance, taken_ns))
-        else:
-            retries.append((candidate, chance, len(credited)))
-    # A small cause can be lost among the stalls of a large one, and stand out once those are explained.
-    for candidate, chance, _ in [retry for retry in retries if retry[2] < len(credited)]:
-        if (taken_ns := _take(candidate, chance, gaps, left_ns)) is not None:
-            credited.append((candidate.cause, chance, taken_ns))
-    for cause, chance, taken_ns in reversed(credited):
-        # A cause also overlaps some stalls by luck. Estimate those from the ones it missed, and give them back.
-        lucky = min(1.0, left_ns.sum() * chance / (1 - chance) / taken_ns.sum())
-        lost_ns[cause] += taken_ns * (1 - lucky)
-        left_ns += taken_ns * lucky
-    return Attribution(gaps, lost_ns | {"unexplained": left_ns})
+    recording = gaps.recording
+    lost_ns = {cause: np.zeros(len(gaps.chunk)) for cause in CAUSES}
+    left_ns = lost_ns["unexplained"] = gaps.lost_ns.astype(np.float64)
+    unseen = _unseen(gaps, samples)
+
+    def take(cause: str, most_ns: Ints | Floats) -> None:
+        taken_ns = np.minimum(left_ns, most_ns)
+        lost_ns[cause] += taken_ns
+        lost_ns["unexplained"] -= taken_ns
+
+    take("host", paused_ns(gaps, *recording.readings("gc_pause_ms")))
+    take("client_lag", delayed_ns(gaps, *recording.readings("client_lag_ms")))
+    evicted = preemption.evictions(gaps, left_ns)
+    take("kv_cache", left_ns * evicted)
+    read = prefills(gaps, evicted)
+    reading_ns, decided = prefill_ns(gaps, read, left_ns)
+    take("prefill", reading_ns)
+    # These follow prefill: an engine may block the loop to read a prompt, and idle threads wait for a CPU too.
+    if delays := host.held_up(samples):
+        take("host", delayed_ns(gaps, *delays))
+    take("client_lag", paused_ns(gaps, *recording.readings("loop_lag_ms")))
+    full = None if preemption.counted(gaps) else cache_full(recording)
+    for cause, spans in (("gpu_throttling", gpu_throttled(samples)), ("kv_cache", full)):
+        if spans is not None:
+            take(cause, _beyond_chance_ns(gaps, spans, left_ns))
+            if spans.share_of(gaps.calm) > 0.5 and 2 * left_ns.sum() > gaps.lost_ns.sum():
+                unseen[cause] = "its sign was also there while tokens flowed, which proves nothing either way"
+    # An engine may put ordinary steps between a prompt's pieces. Then the whole wait for the first token counts.
+    waits = union(read.begin_ns, read.end_ns)
+    if waits.share_of(gaps.calm) < _QUEUED_SHARE:
+        take("prefill", _beyond_chance_ns(gaps, waits, left_ns * ~decided))
+    return Attribution(gaps, lost_ns, unseen)
 
 
-def _take(candidate: CandidateCause, chance: float, gaps: Gaps, left_ns: Floats) -> Floats | None:
-    """Take what a candidate accounts for off `left_ns`, and return it. None unless it beats chance."""
-    taken_ns: Floats = np.minimum(left_ns, candidate.reach_ns)
-    if not candidate.timed:
-        # A stall prolongs whatever begins during it. Only what was there first can be its cause.
-        taken_ns *= candidate.spans.holds(gaps.begin_ns + gaps.typical_ns)
-    if not (taken_ns.any() and chance < 1 and _beats_chance(candidate, gaps, left_ns)):
-        return None
-    left_ns -= taken_ns
-    return taken_ns
+def _unseen(gaps: Gaps, samples: Samples | None) -> dict[str, str]:
+    recording, unseen = gaps.recording, {}
+    if not preemption.counted(gaps) and cache_full(recording) is None:
+        unseen["kv_cache"] = "the engine reports neither preemptions nor the use of its KV cache"
+    if gpu_throttled(samples) is None:
+        unseen["gpu_throttling"] = "NVML did not say whether a GPU was throttled"
+    if reason := host.why_unseen(samples):
+        unseen["host"] = reason
+    if not any(len(recording.readings(name)[0]) for name in ("client_lag_ms", "loop_lag_ms")):
+        unseen["client_lag"] = "the run did not record the profiler's own lag"
+    return unseen
 
 
-def _preempted_ns(gaps: Gaps, candidates: list[CandidateCause]) -> Floats:
-    """The time lost to preemption: of a request preempted N times, the N gaps that others explain least."""
-
-    def beyond_ns(*causes: str) -> Ints:
-        explained_ns = sum(each.reach_ns for each in candidates if each.cause in causes)
-        left_ns: Ints = np.maximum(gaps.lost_ns - explained_ns, 0)
-        return left_ns
-
-    times = np.nan_to_num(gaps.recording.fact("preemptions"))[gaps.request]
-    theirs = np.flatnonzero(times)
-    keys = (-gaps.lost_ns, -beyond_ns(*_DELAYS, "prefill"), gaps.request)
-    theirs = theirs[np.lexsort([key[theirs] for key in keys])]
-    rank = np.arange(len(theirs)) - np.searchsorted(gaps.request[theirs], gaps.request[theirs])
-    chosen = np.zeros(len(gaps.chunk))
-    chosen[theirs] = rank < times[theirs]
-    return chosen * beyond_ns(*_DELAYS)
+def _beyond_chance_ns(gaps: Gaps, spans: Spans, left_ns: Floats) -> Floats:
+    """What a state takes of `left_ns`. One that holds as often while tokens flow explains nothing."""
+    # A stall prolongs whatever begins during it. Only what was there first can be its cause.
+    taken_ns: Floats = left_ns * spans.holds(gaps.begin_ns + gaps.typical_ns)
+    chance = spans.share_of(gaps.calm)
+    if not (taken_ns.any() and chance < 1 and _beats_chance(gaps, spans, left_ns)):
+        return np.zeros_like(left_ns)
+    # It also overlaps some stalls by luck. Estimate those from the ones that it missed.
+    lucky = (left_ns - taken_ns).sum() * chance / (1 - chance) / taken_ns.sum()
+    return taken_ns * max(0.0, float(1 - lucky))
 
 
-def _beats_chance(candidate: CandidateCause, gaps: Gaps, left_ns: Floats) -> bool:
+def _beats_chance(gaps: Gaps, spans: Spans, left_ns: Floats) -> bool:
     """A permutation test: move the stalls to random places in the calm time, and count hits again."""
-    calm = gaps.calm
+    calm, rng = gaps.calm, np.random.default_rng(0)
     if not calm.total_ns:
         return False
-    moments_ns = _moments(gaps, left_ns, at_onset=not candidate.timed)
-    hits = np.count_nonzero(candidate.spans.holds(moments_ns))
+    # These moments stand for equal parts of the time still to be explained.
+    until_ns = np.cumsum(left_ns)
+    drawn = np.searchsorted(until_ns, rng.uniform(0, until_ns[-1], _MOMENTS))
+    moments_ns = np.sort(gaps.begin_ns[drawn] + gaps.typical_ns)
+    hits = np.count_nonzero(spans.holds(moments_ns))
     # Stalls that one span could cover together are one observation, as are the sessions of one batch.
     places_ns = calm.covered_until(moments_ns)
-    longest_ns = calm.overlap_ns(candidate.spans.begin_ns, candidate.spans.end_ns).max()
+    longest_ns = calm.overlap_ns(spans.begin_ns, spans.end_ns).max()
     group = np.cumsum(np.diff(places_ns, prepend=places_ns[0]) > longest_ns)
-    shifts_ns = np.random.default_rng(0).integers(calm.total_ns, size=(_PLACEMENTS, group[-1] + 1))
+    shifts_ns = rng.integers(calm.total_ns, size=(_PLACEMENTS, group[-1] + 1))
     moved_ns = calm.time_at((places_ns + shifts_ns[:, group]) % calm.total_ns)
-    as_good = np.count_nonzero(np.count_nonzero(candidate.spans.holds(moved_ns), axis=1) >= hits)
+    as_good = np.count_nonzero(np.count_nonzero(spans.holds(moved_ns), axis=1) >= hits)
     return bool((as_good + 1) / (_PLACEMENTS + 1) <= SIGNIFICANCE)
 
 
-def _moments(gaps: Gaps, left_ns: Floats, at_onset: bool) -> Ints:
-    """Moments that stand for equal parts of the time still to be explained."""
-    until_ns = np.cumsum(left_ns)
-    marks_ns = np.random.default_rng(0).uniform(0, until_ns[-1], _MOMENTS)
-    gap = np.searchsorted(until_ns, marks_ns)
-    if at_onset:
-        return np.sort(gaps.begin_ns[gap] + gaps.typical_ns)
-    depth = (until_ns[gap] - marks_ns) / left_ns[gap]
-    return np.sort(gaps.begin_ns[gap] + (depth * (gaps.end_ns - gaps.begin_ns)[gap]).astype(np.int64))
-
-
 def total(repeats: Sequence[Attribution]) -> Stalls:
-    lost_ns = sum(int(each.gaps.lost_ns.sum()) for each in repeats)
-    by_cause = {
-        cause: [float(each.lost_ns[cause].sum()) / NS_PER_MS for each in repeats if cause in each.lost_ns]
-        for cause in CAUSES
+    lost_ms = sum(int(each.gaps.lost_ns.sum()) for each in repeats) / NS_PER_MS
+    taken_ms = {
+        cause: sum(float(each.lost_ns[cause].sum()) for each in repeats) / NS_PER_MS for cause in CAUSES
     }
+    unseen = {
+        cause: reason
+        for each in repeats
+        for cause, reason in each.unseen.items()
+        if taken_ms[cause] <= _LEAST_SHOWN * lost_ms
+    }
+    taken_ms["unexplained"] += sum(taken_ms[cause] for cause in unseen)
     return Stalls(
         count=sum(len(each.gaps.chunk) for each in repeats),
         typical_gap_ms=statistics.median(each.gaps.typical_ns for each in repeats) / NS_PER_MS,
-        lost_ms=lost_ns / NS_PER_MS,
-        share_of_decode=lost_ns / max(sum(each.gaps.decode_ns for each in repeats), 1),
-        lost_ms_by_cause={cause: sum(parts) if parts else None for cause, parts in by_cause.items()},
+        lost_ms=lost_ms,
+        share_of_decode=lost_ms * NS_PER_MS / max(sum(each.gaps.decode_ns for each in repeats), 1),
+        lost_ms_by_cause={cause: None if cause in unseen else ms for cause, ms in taken_ms.items()},
+        unobserved=unseen,
     )

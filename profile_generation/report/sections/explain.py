@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+
 from profile_generation.analysis.explain.gaps import SLOW_FACTOR
 from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.latency import too_few
@@ -23,7 +26,7 @@ CAUSE_NAMES = dict(
     zip(CAUSES, ("prefill", "KV cache", "GPU throttling", "host", "own lag", "unexplained"), strict=True)
 )
 _NOTABLE_SHARE = 0.05
-INFERRED = "Causes are inferred from overlap in time; overlap that chance would give is left unexplained."
+INFERRED = "Causes are inferred from overlap in time; what chance would give is left unexplained."
 
 
 def stalls_of(point: Point) -> Stalls | None:
@@ -43,9 +46,23 @@ def efficiency_of(point: Point) -> Efficiency | None:
     return point.explanation.efficiency if point.explanation else None
 
 
+def cause_share(point: Point, cause: str) -> float | None:
+    """A cause's share of the time lost in stalls. None if it could not be observed, or nothing was lost."""
+    stalls = stalls_of(point)
+    lost_ms = stalls.lost_ms_by_cause.get(cause) if stalls else None
+    return lost_ms / stalls.lost_ms if stalls and stalls.lost_ms and lost_ms is not None else None
+
+
+def unobserved(points: Sequence[Point]) -> list[str]:
+    """A sentence for each reason why a cause could not be observed."""
+    reasons = [pair for point in points if (stalls := stalls_of(point)) for pair in stalls.unobserved.items()]
+    return [f"Not observed, {CAUSE_NAMES.get(cause, cause)}: {why}." for cause, why in dict.fromkeys(reasons)]
+
+
 COLUMNS = [
     Column("stall_share", at("explanation.stalls.share_of_decode"), 4),
     Column("bandwidth_share", at("explanation.efficiency.bandwidth_share"), 4),
+    *(Column(f"stall_{cause}_share", partial(cause_share, cause=cause), 4, since=(0, 2)) for cause in CAUSES),
 ]
 
 
@@ -57,17 +74,15 @@ def _stalls(run: Run) -> Table:
     stalled = [(point, stalls) for point in run.points if (stalls := stalls_of(point)) and stalls.count]
     rows = [
         [label(point), f"{stalls.count:,}", figure(stalls.lost_ms), percent(stalls.share_of_decode)]
-        + [
-            ABSENT if lost_ms is None else percent(lost_ms / stalls.lost_ms)
-            for lost_ms in map(stalls.lost_ms_by_cause.get, CAUSES)
-        ]
+        + [ABSENT if (share := cause_share(point, cause)) is None else percent(share) for cause in CAUSES]
         for point, stalls in stalled
     ]
     headers = ["point", "stalls", "lost\n(ms)", "of decode\ntime"]
     headers += [name.replace(" ", "\n") for name in CAUSE_NAMES.values()]
     notes = [
         f"A stall is a gap between chunks of over {SLOW_FACTOR}× the median. Lost time sums all sessions.",
-        f"{INFERRED} {ABSENT}: not observed here.",
+        f"{INFERRED} {ABSENT}: could not be observed.",
+        *unobserved([point for point, _ in stalled]),
     ]
     minor = not any(map(stalls_matter, run.points))
     return Table(titled("Stalls", run.points), headers, rows, notes, detail=minor)

@@ -18,6 +18,8 @@ class Stalls(Struct, kw_only=True):
     share_of_decode: float = 0.0
     #: `lost_ms`, split. None: nothing was recorded that could show this cause.
     lost_ms_by_cause: dict[str, float | None] = {}
+    #: Why each cause that is None could not be observed.
+    unobserved: dict[str, str] = {}
 
 
 class Efficiency(Struct, kw_only=True):
