@@ -1,0 +1,72 @@
+"""How far a load lies from all that was measured, and what the run cannot tell of it at all."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from profile_generation.predict.cache import cache_need
+from profile_generation.predict.load import Lengths, Load
+from profile_generation.predict.model import Model
+from profile_generation.predict.prediction import Reason
+
+#: Lengths or loads within this factor count as the same.
+_SAME = 1.1
+
+
+def _spans(lengths: Lengths) -> dict[str, tuple[float, float]]:
+    """The least and the most of each length. A few strays among many say little, either way."""
+    arrays = {
+        "prompt_tokens": lengths.prompt_tokens,
+        "context_tokens": lengths.prompt_tokens + lengths.output_tokens,
+    }
+    return {
+        name: (float(np.percentile(each, 1)), float(np.percentile(each, 99))) for name, each in arrays.items()
+    }
+
+
+def beyond(model: Model, load: Load, in_flight: float | None) -> dict[str, float]:
+    """See `Prediction.beyond`."""
+    asked, parts = _spans(load.lengths), [_spans(each.load.lengths) for each in model.points]
+    known = {
+        name: (min(each[name][0] for each in parts), max(each[name][1] for each in parts)) for name in asked
+    }
+    if load.lengths is model.lengths:
+        asked = {}
+    # A closed loop is as large as its sessions, though ramp and drain lower the mean in flight.
+    loads = [_size(each.load, each.measured.in_flight) for each in model.points]
+    if size := _size(load, in_flight):
+        asked["in_flight"], known["in_flight"] = (size, size), (min(loads), max(loads))
+    found = {}
+    for name, (least, most) in asked.items():
+        if most > known[name][1] * _SAME:
+            found[name] = most / known[name][1]
+        elif least < known[name][0] / _SAME and most < known[name][0]:
+            found[name] = least / known[name][0]
+    return found
+
+
+def _size(load: Load, in_flight: float | None) -> float:
+    if load.open_loop:
+        return max(in_flight, 1.0) if in_flight else 0.0
+    return float(min(load.concurrency or 1, load.most_requests or np.inf))
+
+
+def unknowable(model: Model, load: Load) -> Reason | None:
+    known, asked, rules = model.lengths, load.lengths, model.engine.scheduler
+    shortest, longest = known.prompt_tokens.min(), known.prompt_tokens.max()
+    least, most = _spans(asked)["prompt_tokens"]
+    if longest <= shortest * _SAME and not shortest / _SAME <= least <= most <= longest * _SAME:
+        return "prompt_length"
+    if known.output_tokens.max() == 1 < asked.output_tokens.max():
+        return "output_length"
+    alone = all(_size(each.load, each.measured.in_flight) <= 1 for each in model.points)
+    if (
+        alone
+        and load.concurrency != 1
+        and max(each.replayed.peaks["sequences"] for each in model.points) <= 1
+    ):
+        return "batching"
+    largest = int((asked.prompt_tokens + asked.output_tokens).max())
+    if rules.cache_size and largest > (known.prompt_tokens + known.output_tokens).max():
+        return "too_large" if cache_need(rules.cache_rule, [(0, largest)]) > rules.cache_size else None
+    return None

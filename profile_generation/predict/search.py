@@ -1,0 +1,114 @@
+"""Settles the rules that the steps do not show, by replaying the measured points under each candidate."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from profile_generation.predict import rules
+from profile_generation.predict.events import Events
+from profile_generation.predict.load import Load
+from profile_generation.predict.model import CacheRule, Engine
+from profile_generation.predict.outcome import FIGURES, Outcome
+from profile_generation.predict.simulate import simulate
+from profile_generation.store.recording import Mask
+
+_SCORED = (*FIGURES, "ttft.mean", "ttft.p75", "tpot.p90")
+_INTAKES_MS = (0.0, 0.1, 1.0, 3.0)
+#: A limit that the engine did not report is believed if it takes this much off the summed error of the points.
+_CLEAR_GAIN = 0.04
+#: Rules whose summed errors are this close cannot be told apart.
+_TIE = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """A measured repeat as a load, with the requests of it that entered its figures."""
+
+    id: str
+    load: Load
+    counted: Mask
+    measured: Outcome
+
+
+class Search:
+    def __init__(self, replays: Sequence[Replay], all_events: Sequence[Events], reported: set[str]) -> None:
+        self._replays, self._events, self._reported = replays, all_events, reported
+        self._tried: dict[Engine, tuple[float, list[Outcome]]] = {}
+
+    def outcomes(self, engine: Engine) -> list[Outcome]:
+        return self._try(engine)[1]
+
+    def error(self, engine: Engine) -> float:
+        """The sum over the points of their figures' mean error."""
+        return self._try(engine)[0]
+
+    def _try(self, engine: Engine) -> tuple[float, list[Outcome]]:
+        if engine not in self._tried:
+            outcomes = [simulate(engine, each.load, counted=each.counted) for each in self._replays]
+            pairs = [
+                (outcome.figure(name), each.measured.figure(name))
+                for each, outcome in zip(self._replays, outcomes)
+                for name in _SCORED
+            ]
+            self._tried[engine] = (
+                sum(abs(math.log(a / b)) for a, b in pairs if a and b) / len(_SCORED),
+                outcomes,
+            )
+        return self._tried[engine]
+
+    def best(self, starts: Sequence[Engine]) -> tuple[Engine, list[Engine]]:
+        """The engine that replays the run best, and those with other rules that do as well."""
+        found = []
+        for engine in starts:
+            engine = min(self._admissions(engine), key=self.error)
+            engine = self._with_limits(engine)
+            engine = min(self._admissions(engine), key=self.error)
+            engine = min(
+                (dataclasses.replace(engine, intake_ms=each) for each in _INTAKES_MS), key=self.error
+            )
+            found += [engine, *(self._caches(engine) if "cache_size" in self._reported else ())]
+        best = min(found, key=self.error)
+        close = [each for each in dict.fromkeys(found) if self.error(each) <= self.error(best) + _TIE]
+        return best, [each for each in close if each != best]
+
+    def _admissions(self, engine: Engine) -> list[Engine]:
+        ahead = [engine.scheduler.plans_ahead] if "plans_ahead" in self._reported else [False, True]
+        found = [engine.with_rules(plans_ahead=each, company_steps=0) for each in ahead]
+        if engine.scheduler.mixed:
+            return found
+        # Replays would confound the patience with a limit, so it is read from the steps.
+        patience = rules.company_steps(self._events, engine.costs.request)
+        waits = engine.with_rules(plans_ahead=ahead[0], company_steps=patience)
+        return [waits] if patience > 3 else [*found, waits]
+
+    def _caches(self, engine: Engine) -> list[Engine]:
+        """The engine under each cache rule, with the reported size or else the most that it ever admitted."""
+        scheduler = engine.scheduler
+        if "cache_size" in self._reported:
+            return [engine.with_rules(cache_rule=rule) for rule in ("growing", "reserved", "peak")]
+        overtake_ms = rules.overtake_ms(self._events)
+        return [
+            engine.with_rules(
+                cache_rule=rule,
+                cache_size=rules.most_admitted(self._events, scheduler.mixed, rule, scheduler.block_tokens),
+                overtake_ms=0.0 if rule == "growing" else overtake_ms,
+            )
+            for rule in get_args(CacheRule)
+        ]
+
+    def _with_limits(self, engine: Engine) -> Engine:
+        """Add the limit that helps most, and then the other if it still helps."""
+        if "cache_size" in self._reported:
+            engine = min(self._caches(engine), key=self.error)
+        while True:
+            candidates = [] if engine.scheduler.cache_size else self._caches(engine)
+            if not engine.scheduler.max_sequences:
+                candidates.append(engine.with_rules(max_sequences=rules.most_sequences(self._events)))
+            best = min(candidates, key=self.error, default=engine)
+            if self.error(best) > self.error(engine) - _CLEAR_GAIN:
+                return engine
+            engine = best
