@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,13 +12,39 @@ from profile_generation.predict.load import Load
 from profile_generation.predict.model import Model
 from profile_generation.predict.outcome import FIGURES, Outcome
 from profile_generation.predict.prediction import Estimate, Prediction, Reason
-from profile_generation.predict.reach import beyond, unknowable
+from profile_generation.predict.reach import beyond, place, unknowable
 from profile_generation.predict.simulate import simulate
+from profile_generation.store.recording import Floats
 
 _Z90 = 1.645
-_MOST_RUNS = 24
-#: The simulations of a point may take this share of the time that they simulate.
-_TIME_SHARE = 1 / 250
+_MOST_RUNS = 16
+#: The simulations of a point may take about this share of the time that they simulate.
+_TIME_SHARE = 1 / 300
+#: The model's errors at two points are alike if the points lie within about this many doublings.
+_REACH = 3.0
+#: The variance of the part of a point's error that is its own, over that of the part which its neighbours share.
+_OWN_ERROR = 0.5
+_NEIGHBOURS = 24
+#: The least error of the model, and what each doubling beyond the measured points adds.
+#: First-token times hang on more of the rules than other figures do.
+_FLOOR, _FIRST_TOKEN_FLOOR = 0.015, 0.03
+_GROWTH, _FIRST_TOKEN_GROWTH = 0.05, 0.07
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A load's simulations: by the model with other seeds, and by each rival with the first seed."""
+
+    load: Load
+    runs: list[Outcome]
+    rivals: list[Outcome]
+
+    @property
+    def in_flight(self) -> float:
+        return float(np.mean([each.in_flight for each in self.runs]))
+
+    def mostly(self, happened: Sequence[bool]) -> bool:
+        return 2 * sum(happened) >= len(self.runs)
 
 
 def predict(
@@ -26,13 +53,24 @@ def predict(
     """The same arguments give the same prediction. Fewer runs are quicker, and noisier."""
     if reason := unknowable(model, load):
         return Prediction({}, dict.fromkeys(figures, reason), beyond(model, load, None))
+    return judge(model, try_load(model, load, most_runs), figures)
+
+
+def try_load(model: Model, load: Load, most_runs: int) -> Trial:
     runs = [simulate(model.engine, load)]
-    affordable = int(runs[0].duration_s * 1e6 * _TIME_SHARE / (runs[0].effort + 500))
-    runs += [simulate(model.engine, load, seed) for seed in range(1, min(most_runs, max(affordable, 3)))]
-    rivals = [simulate(each, load) for each in model.rivals]
-    in_flight = float(np.mean([each.in_flight for each in runs]))
-    outside = beyond(model, load, in_flight)
-    found = {name: _estimate(model, name, runs, rivals, outside) for name in figures}
+    drawn = len(load.lengths) > 1 and not load.in_order and load.starts_s is None
+    if drawn or (load.rate and math.isfinite(load.burstiness)):
+        affordable = int(runs[0].duration_s * 1e6 * _TIME_SHARE / runs[0].effort)
+        runs += [simulate(model.engine, load, seed) for seed in range(1, min(most_runs, max(affordable, 2)))]
+    return Trial(load, runs, [simulate(each, load) for each in model.rivals] if most_runs > 1 else [])
+
+
+def judge(model: Model, trial: Trial, figures: Sequence[str]) -> Prediction:
+    runs, outside = trial.runs, beyond(model, trial.load, trial.in_flight)
+    doublings = sum(abs(math.log2(factor)) for factor in outside.values())
+    places = np.array([place(each.load, each.measured.in_flight) for each in model.points])
+    offsets = places - place(trial.load, trial.in_flight)
+    found = {name: _estimate(model, trial, name, offsets, doublings) for name in figures}
     absent: dict[str, Reason] = {name: "no_sample" for name, each in found.items() if each is None}
     peaks = {"max_sequences": "sequences", "cache_size": "context_tokens"}
     return Prediction(
@@ -42,26 +80,46 @@ def predict(
         assumed_absent=tuple(
             limit
             for limit, peak in peaks.items()
-            if limit not in model.sources
-            and runs[0].peaks[peak] > 1.1 * max(each.replayed.peaks[peak] for each in model.points)
+            if outside
+            and limit not in model.sources
+            and runs[0].peaks[peak] > max(each.replayed.peaks[peak] for each in model.points)
         ),
         limits_reached=tuple(
-            limit for limit in peaks if 2 * sum(limit in each.limits_reached for each in runs) >= len(runs)
+            limit for limit in peaks if trial.mostly([limit in r.limits_reached for r in runs])
         ),
-        queue_growing=2 * sum(each.queue_growing for each in runs) >= len(runs),
-        in_flight=in_flight,
+        queue_growing=trial.mostly([each.queue_growing for each in runs]),
+        in_flight=trial.in_flight,
         duration_s=float(np.mean([each.duration_s for each in runs])),
     )
 
 
-def _estimate(
-    model: Model, name: str, runs: list[Outcome], rivals: list[Outcome], outside: dict[str, float]
-) -> Estimate | None:
-    logs = np.log([value for each in runs if (value := each.figure(name))])
+def _estimate(model: Model, trial: Trial, name: str, offsets: Floats, doublings: float) -> Estimate | None:
+    """All is reckoned in logarithms. The band sums the noise of one measurement and the error of the model."""
+    logs = np.log([value for each in trial.runs if (value := each.figure(name))])
     if not len(logs):
         return None
-    errors = [math.log1p(error) for each in model.points if (error := each.error(name)) is not None]
-    distance = sum(abs(math.log2(factor)) for factor in outside.values())
-    spread = math.sqrt(logs.var() + np.mean(np.square(errors or [0.1])) + 0.02**2 + (0.08 * distance) ** 2)
-    value = math.exp(np.median(logs))
-    return Estimate(value, value * math.exp(-_Z90 * spread), value * math.exp(_Z90 * spread))
+    errors = np.log1p([np.nan if (error := each.error(name)) is None else error for each in model.points])
+    floor, growth = (
+        (_FIRST_TOKEN_FLOOR, _FIRST_TOKEN_GROWTH) if name.startswith("ttft") else (_FLOOR, _GROWTH)
+    )
+    bias, variance = expected_error(offsets[~np.isnan(errors)], errors[~np.isnan(errors)])
+    noise = logs.var(ddof=1) * (1 + 1 / len(logs)) if len(logs) > 1 else 0.0
+    half = _Z90 * math.sqrt(noise + variance + floor**2 + (growth * doublings) ** 2)
+    others = [0.0, *(math.log(value) - logs[0] for each in trial.rivals if (value := each.figure(name)))]
+    centre = logs.mean() - bias
+    return Estimate(
+        math.exp(centre), math.exp(centre + min(others) - half), math.exp(centre + max(others) + half)
+    )
+
+
+def expected_error(offsets: Floats, errors: Floats) -> tuple[float, float]:
+    """The mean and variance of the error at a point, from the errors at these offsets from it, by kriging."""
+    if not len(errors):
+        return 0.0, 0.0
+    distance = np.linalg.norm(offsets, axis=1)
+    near = np.argsort(distance, kind="stable")[:_NEIGHBOURS]
+    offsets, errors, likeness = offsets[near], errors[near], np.exp(-distance[near] / _REACH)
+    among = np.exp(-np.linalg.norm(offsets[:, None] - offsets, axis=2) / _REACH)
+    weights = np.linalg.solve(among + _OWN_ERROR * np.eye(len(near)), likeness)
+    size = np.average(errors**2, weights=likeness + 1e-9)
+    return float(weights @ errors), float(size * (1 + _OWN_ERROR - weights @ likeness) / (1 + _OWN_ERROR))

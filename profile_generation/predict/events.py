@@ -82,13 +82,16 @@ def events_of(r: Recording) -> Events:
     odd = later & (np.diff(decodes_so_far, prepend=0) != 1)
     if tokens_per_step(r) == 1:
         odd |= later & (r.chunk_tokens > 1)
+    blurred = np.bincount(event[odd], minlength=count) > 0
+    # A delivery that was cut in two shows only in its second half.
+    blurred[:-1] |= blurred[1:]
     kept = slice(_MOST_EVENTS)
     return Events(
         time_ms[kept],
         sequences[kept],
         np.bincount(event[decoded], held[decoded], count)[kept].astype(float),
         longest[kept],
-        (np.bincount(event[odd], minlength=count) > 0)[kept],
+        blurred[kept],
         lengths,
         sent_ms,
         event[first_chunk],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,8 +31,9 @@ from profile_generation.store.schema.run import Point, Run
 _MOST_FAILED = 0.05
 #: A replayed figure that is further off than this is not reproduced. A tail is noisier.
 _MISFIT, _TAIL_MISFIT = 0.15, 0.3
-#: A token budget is believed if it leaves at most this share of the loss without one.
-_BUDGET_LOSS = 0.8
+#: A token budget is tried if it leaves at most this share of the loss without one.
+_BUDGET_LOSS = 0.97
+_LEAST_BUDGET = 64
 
 
 def fit(run: Run, points: Sequence[Point]) -> Model:
@@ -51,7 +53,7 @@ def fit(run: Run, points: Sequence[Point]) -> Model:
         raise UsageError(
             f"no point of {run.path} can be fitted ({why}). Measure streamed requests that succeed."
         )
-    return fit_recordings([each for _, each in used], replays, _reported(used), left_out)
+    return fit_recordings([each for _, each in used], replays, _reported(run, used), left_out)
 
 
 def fit_recordings(
@@ -62,18 +64,19 @@ def fit_recordings(
     lengths = _pooled([lengths_of(r).take(r.ok[r.request_chunks > 0]) for r in recordings])
     assert lengths.first_held is not None
     seen_mixed = rules.mixes_prefill(all_events)
-    engines = []
+    held_share = float(lengths.first_held.sum() / max((lengths.output_tokens > 1).sum(), 1))
+    turnaround_ms = _turnaround_ms(recordings, replays)
+    known = Scheduler(tokens_per_step=float(np.median([tokens_per_step(r) for r in recordings])), **reported)
+    starts, cost_fits = [], {}
     for mixed in (True, False) if seen_mixed is None else (seen_mixed,):
-        budget = reported.get("token_budget") or _token_budget(all_events, mixed)
-        cost_fit = _cost_fit(all_events, mixed, budget, choose_terms=True)
-        sizes = [tokens_per_step(each) for each in recordings]
-        scheduler = Scheduler(mixed, tokens_per_step=float(np.median(sizes)), **reported)
-        scheduler = dataclasses.replace(scheduler, token_budget=budget)
-        held_share = float(lengths.first_held.sum() / max((lengths.output_tokens > 1).sum(), 1))
-        turnaround_ms = _turnaround_ms(recordings, replays)
-        engines.append(Engine(cost_fit.costs, scheduler, turnaround_ms, first_held_share=held_share))
+        for budget in [known.token_budget] if known.token_budget else _token_budgets(all_events, mixed):
+            cost_fit = _cost_fit(all_events, mixed, budget, choose_terms=True)
+            cost_fits[cost_fit.costs] = cost_fit
+            engine = Engine(cost_fit.costs, known, turnaround_ms, first_held_share=held_share)
+            starts.append(engine.with_rules(mixed=mixed, token_budget=budget))
     search = Search(replays, all_events, set(reported))
-    engine, rivals = search.best(engines)
+    engine, rivals = search.best(starts)
+    cost_fit = cost_fits[engine.costs]
     limits = [
         name for name in ("token_budget", "max_sequences", "cache_size") if getattr(engine.scheduler, name)
     ]
@@ -141,7 +144,7 @@ def _pooled(parts: Sequence[Lengths]) -> Lengths:
     return Lengths(*(np.concatenate(arrays) for arrays in zip(*(vars(each).values() for each in parts))))
 
 
-def _reported(used: Sequence[tuple[Point, Recording]]) -> dict[str, Any]:
+def _reported(run: Run, used: Sequence[tuple[Point, Recording]]) -> dict[str, Any]:
     """What the engine said of its limits. One that differs between points was sized for each, and is no limit."""
     said: dict[str, set[Any]] = {}
     for point, r in used:
@@ -154,6 +157,11 @@ def _reported(used: Sequence[tuple[Point, Recording]]) -> dict[str, Any]:
             "cache_size": int(r.readings("kv_capacity_tokens")[1].max(initial=0)) or None,
             "block_tokens": int(r.readings("kv_block_tokens")[1].max(initial=0)) or None,
         }
+        if values["max_sequences"] == point.concurrency and "max_batch_size" not in (
+            *run.given,
+            *point.varied,
+        ):
+            del values["max_sequences"]
         for name, value in values.items():
             if isinstance(value, bool) or (isinstance(value, int) and value > 0):
                 said.setdefault(name, set()).add(value)
@@ -169,20 +177,19 @@ def _cost_fit(all_events: Sequence[Events], mixed: bool, budget: int | None, cho
     )
 
 
-def _token_budget(all_events: Sequence[Events], mixed: bool) -> int | None:
-    """The budget under which the steps' times are best explained, if they show one."""
+def _token_budgets(all_events: Sequence[Events], mixed: bool) -> list[int | None]:
+    """None, and the budget that best explains the steps' times if it does so better. Replays decide between them."""
     most = max(rebuild(each, mixed, None).prefill_work[:, 1].max(initial=0) for each in all_events)
-    least = rules.most_sequences(all_events) if mixed else 0
+    least = max(rules.most_sequences(all_events) if mixed else 0, _LEAST_BUDGET - 1)
 
+    @functools.cache
     def loss(budget: int | None) -> float:
         return _cost_fit(all_events, mixed, budget, choose_terms=False).loss
 
-    losses = {2**power: loss(2**power) for power in range(5, 18) if least < 2**power < most}
-    if not losses:
-        return None
-    near = min(losses, key=losses.__getitem__)
-    losses |= {
-        each: loss(each) / _BUDGET_LOSS for each in (near * 3 // 4, near * 3 // 2) if least < each < most
-    }
-    best = min(losses, key=losses.__getitem__)
-    return best if losses[best] < _BUDGET_LOSS * loss(None) else None
+    if not (powers := [2**power for power in range(20) if least < 2**power < most]):
+        return [None]
+    best = min(powers, key=loss)
+    if loss(best) > _BUDGET_LOSS * loss(None):
+        return [None]
+    between = min((best * 3 // 4, best * 3 // 2), key=loss)
+    return [None, between if loss(between) < _BUDGET_LOSS * loss(best) else best]

@@ -90,7 +90,7 @@ class Engine:
     #: From a reply's last token to its session's next request.
     turnaround_ms: float = 0.0
     #: The least time between two requests' reaching the queue, which spreads a burst.
-    intake_ms: float = 0.0
+    intake_ms: float = 0.1
     #: The share of replies whose first token comes with the second.
     first_held_share: float = 0.0
 

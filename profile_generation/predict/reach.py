@@ -8,6 +8,7 @@ from profile_generation.predict.cache import cache_need
 from profile_generation.predict.load import Lengths, Load
 from profile_generation.predict.model import Model
 from profile_generation.predict.prediction import Reason
+from profile_generation.store.recording import Floats
 
 #: Lengths or loads within this factor count as the same.
 _SAME = 1.1
@@ -43,6 +44,12 @@ def beyond(model: Model, load: Load, in_flight: float | None) -> dict[str, float
         elif least < known[name][0] / _SAME and most < known[name][0]:
             found[name] = least / known[name][0]
     return found
+
+
+def place(load: Load, in_flight: float) -> Floats:
+    """Where a load lies, in doublings of its size and of its lengths."""
+    lengths = load.lengths
+    return np.log2([_size(load, in_flight), lengths.prompt_tokens.mean(), lengths.output_tokens.mean()])
 
 
 def _size(load: Load, in_flight: float | None) -> float:

@@ -7,6 +7,7 @@ from bisect import insort
 from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 from profile_generation.predict.cache import cache_need
 from profile_generation.predict.model import Engine
@@ -245,8 +246,6 @@ class SimulatedEngine:
             # A peak moves as the batch goes on, so under those rules a request may fit before any ends.
             settled = rules.cache_rule in ("growing", "reserved") and not rules.overtake_ms
             self._full = not (chosen or lingering) and (settled or limit == "max_sequences")
-        if len(chosen) < company and room > 0:
-            return []
         for request in chosen:
             self.waiting.remove(request)
             self._admissions += 1
@@ -254,5 +253,6 @@ class SimulatedEngine:
         return chosen
 
 
-def company_needed(batch: int, waited_steps: int, patience_steps: int) -> int:
-    return max(1, batch * (patience_steps - waited_steps) // patience_steps)
+def company_needed(batch: Any, waited_steps: Any, patience_steps: Any) -> Any:
+    """Of numbers or arrays. The prefill itself counts as the first step of the wait."""
+    return batch * (patience_steps - waited_steps - 1) // patience_steps

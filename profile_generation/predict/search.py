@@ -17,7 +17,7 @@ from profile_generation.predict.simulate import simulate
 from profile_generation.store.recording import Mask
 
 _SCORED = (*FIGURES, "ttft.mean", "ttft.p75", "tpot.p90")
-_INTAKES_MS = (0.0, 0.1, 1.0, 3.0)
+_INTAKES_MS = (0.1, 2.0)
 #: A limit that the engine did not report is believed if it takes this much off the summed error of the points.
 _CLEAR_GAIN = 0.04
 #: Rules whose summed errors are this close cannot be told apart.
@@ -65,11 +65,12 @@ class Search:
         found = []
         for engine in starts:
             engine = min(self._admissions(engine), key=self.error)
-            engine = self._with_limits(engine)
-            engine = min(self._admissions(engine), key=self.error)
-            engine = min(
-                (dataclasses.replace(engine, intake_ms=each) for each in _INTAKES_MS), key=self.error
-            )
+            if "cache_size" in self._reported:
+                engine = min(self._caches(engine), key=self.error)
+            if rules.kept_waiting(self._events, engine):
+                engine = min(self._admissions(self._with_limits(engine)), key=self.error)
+            intakes = [dataclasses.replace(engine, intake_ms=each) for each in _INTAKES_MS]
+            engine = min(intakes, key=self.error)
             found += [engine, *(self._caches(engine) if "cache_size" in self._reported else ())]
         best = min(found, key=self.error)
         close = [each for each in dict.fromkeys(found) if self.error(each) <= self.error(best) + _TIE]
@@ -83,7 +84,7 @@ class Search:
         # Replays would confound the patience with a limit, so it is read from the steps.
         patience = rules.company_steps(self._events, engine.costs.request)
         waits = engine.with_rules(plans_ahead=ahead[0], company_steps=patience)
-        return [waits] if patience > 3 else [*found, waits]
+        return [*found, waits]
 
     def _caches(self, engine: Engine) -> list[Engine]:
         """The engine under each cache rule, with the reported size or else the most that it ever admitted."""
@@ -102,8 +103,6 @@ class Search:
 
     def _with_limits(self, engine: Engine) -> Engine:
         """Add the limit that helps most, and then the other if it still helps."""
-        if "cache_size" in self._reported:
-            engine = min(self._caches(engine), key=self.error)
         while True:
             candidates = [] if engine.scheduler.cache_size else self._caches(engine)
             if not engine.scheduler.max_sequences:

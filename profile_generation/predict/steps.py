@@ -54,7 +54,8 @@ def rebuild(events: Events, mixed: bool, token_budget: int | None) -> Steps:
     budget = token_budget or 1 << 62
     decoding: list[int] = events.sequences.tolist()
     room = [max(budget - each, 1) for each in decoding] if mixed else [budget] * count
-    joined = np.zeros(count, bool)
+    time_ms, took_ms = events.time_ms.tolist(), duration_ms.tolist()
+    joined, steps_in = np.zeros(count, bool), [0] * count
     # Each row is an event, and then the prompts, tokens, attended tokens and longest chunk of one step.
     rows: list[list[float]] = []
     columns = (ends, lengths.prompt_tokens, lengths.prompt_tokens - lengths.cached_tokens, events.sent_ms)
@@ -66,7 +67,8 @@ def rebuild(events: Events, mixed: bool, token_budget: int | None) -> Steps:
             at -= 1
             fits += room[at]
         spare = room[last] - rows[-1][2] if rows else 0
-        spills = at == last + 1 and unread > spare + fits - room[end] and sent_ms < previous_ms[last]
+        began_ms = time_ms[last] - took_ms[last] / max(steps_in[last], 1)
+        spills = at == last + 1 and unread > spare + fits - room[end] and sent_ms < began_ms
         shares_step = spare > 0 and (end == last or spills)
         if shares_step:
             at = last
@@ -74,6 +76,7 @@ def rebuild(events: Events, mixed: bool, token_budget: int | None) -> Steps:
         while unread:
             if not shares_step:
                 rows.append([at, 0, 0, 0, 0])
+                steps_in[at] += 1
             row, shares_step = rows[-1], False
             part = min(unread, room[at] - row[2])
             unread -= part
