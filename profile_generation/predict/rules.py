@@ -112,7 +112,7 @@ def most_admitted(all_events: Sequence[Events], mixed: bool, rule: CacheRule, bl
             events.lengths.take(known),
         )
         decodes = np.cumsum(events.sequences > 0)
-        joined_at: Ints = decodes[ends] if mixed else decodes[ends] - (events.sequences[ends] > 0)
+        joined_at: Ints = decodes[ends] - np.where(mixed, 0, events.sequences[ends] > 0)
         moments = np.unique(ends)
         measure = events.context if rule in ("reserved", "peak") else events.sequences * events.longest**2
         fullness = np.maximum(measure[moments], measure[np.minimum(moments + 1, len(measure) - 1)])
