@@ -19,7 +19,11 @@ _TERMS = (*_PLAIN, *_OPTIONAL)
 _LEAST_GAIN = 0.02
 #: A relative error above this counts in proportion, not squared, so that a freeze does not bend the fit.
 _OUTLIER = 0.15
-_ROUNDS = 5
+_ROUNDS = 4
+#: The weight of the first steps of a burst, whose time includes the server's taking in all its requests.
+_BURST_TRUST = 0.05
+#: A point with about this few steps of a kind weighs half.
+_FEW_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -70,13 +74,15 @@ def _rows(all_steps: Sequence[Steps], designs: Sequence[Floats], join: bool) -> 
     parts = []
     for steps, design in zip(all_steps, designs):
         starts = np.flatnonzero(~steps.joined) if join else np.arange(len(design))
-        columns = (design, steps.duration_ms, steps.events.blurred * 1, np.ones(len(design)))
-        design, duration_ms, blurred, weight = (np.add.reduceat(each, starts) for each in columns)
+        columns = (design, steps.duration_ms, steps.events.blurred * 1, steps.burst * 1, np.ones(len(design)))
+        design, duration_ms, blurred, burst, weight = (np.add.reduceat(each, starts) for each in columns)
+        trust = np.where(burst, _BURST_TRUST, 1)
         good = (blurred == 0) & (duration_ms > 0) & np.isfinite(duration_ms) & design.any(axis=1)
         # Steps with prompts are few, and set the first-token time, so they weigh as much as the others.
         prefills = design[:, _TERMS.index("prefill")] > 0
         for kind in (good & prefills, good & ~prefills):
-            parts.append((design[kind], duration_ms[kind], weight[kind] / (weight[kind].sum() + 5)))
+            share = weight[kind] / (weight[kind].sum() + _FEW_STEPS)
+            parts.append((design[kind], duration_ms[kind], share * trust[kind]))
     return _Rows(*(np.concatenate(column) for column in zip(*parts)))
 
 

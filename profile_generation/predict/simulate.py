@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from profile_generation.analysis.load import queue_growth
+from profile_generation.analysis.backlog import backlog
 from profile_generation.predict.load import Lengths, Load
 from profile_generation.predict.model import Engine
 from profile_generation.predict.outcome import GAP_QUANTILES, Outcome, rates_of
@@ -117,6 +117,7 @@ def _outcome(
         "itl": gaps / engine.scheduler.tokens_per_step,
     }
     duration_s = float(last.max() - start.min()) / 1e3
+    queue = backlog(_first_tokens(start, first, last)) if load.open_loop else None
     return Outcome(
         samples,
         rates_of(len(start), int(prompt.sum()), int(output.sum()), duration_s),
@@ -124,7 +125,7 @@ def _outcome(
         in_flight=float(samples["e2e"].sum()) / 1e3 / duration_s,
         peaks=dict(simulated.peaks),
         limits_reached=frozenset(simulated.limits_reached),
-        queue_growing=load.open_loop and bool(queue_growth(_first_tokens(start, first, last))),
+        queue_growing=bool(queue and queue.growing),
         effort=simulated.effort,
     )
 

@@ -20,6 +20,8 @@ class Steps:
     duration_ms: Floats
     #: The engine had nothing to do, so the time counts from a request's send.
     from_idle: Mask
+    #: It is from idle, and other requests were sent before it ended.
+    burst: Mask
     #: A prompt's chunk may lie on either side of its start, so only its sum with the event before is sure.
     joined: Mask
     #: For each step with prompts: the event that it led to, and the arguments of `Costs.prefill_ms`.
@@ -88,4 +90,8 @@ def rebuild(events: Events, mixed: bool, token_budget: int | None) -> Steps:
             )
             at = min(at + 1, end)
     table = np.array(rows, float).reshape(-1, 5)
-    return Steps(events, mixed, duration_ms, from_idle, joined, table[:, 0].astype(np.int64), table[:, 1:])
+    sends = np.searchsorted(np.sort(events.sent_ms), [earliest_ms, events.time_ms])
+    burst = from_idle & (sends[1] - sends[0] > 1)
+    return Steps(
+        events, mixed, duration_ms, from_idle, burst, joined, table[:, 0].astype(np.int64), table[:, 1:]
+    )
