@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from profile_generation.cli.outputs import output_paths, write_output
 from profile_generation.errors import UsageError
 
 if TYPE_CHECKING:
@@ -43,37 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", metavar="FILE", help=f"also write the comparison as {title}")
 
 
-def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
-    """The file to write for each format. None may replace an input or another output."""
-    inputs = [Path(os.path.expanduser(name)) for name in (arguments.run_a, arguments.run_b) if name]
-    run_files = [path / name for path in inputs for name in ("run.json", "results.csv", "report.html")]
-    taken = {path.resolve() for path in inputs + run_files}
-    outputs = {}
-    for name in _FORMATS:
-        if (given := getattr(arguments, name)) is None:
-            continue
-        path = outputs[name] = Path(os.path.expanduser(given))
-        if path.is_dir() or path.resolve() in taken:
-            raise UsageError(
-                f"--{name} {given}: that is a folder, an input or another output. Name a new file."
-            )
-        taken.add(path.resolve())
-    return outputs
-
-
-def _write(name: str, path: Path, text: str) -> None:
-    from profile_generation.store.files import write_text
-
-    try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-            path.write_text(text, encoding="utf-8", errors="replace")
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(path, text)
-    except OSError as error:
-        raise UsageError(f"--{name}: cannot write {path}: {error.strerror}. Choose another file.") from None
-
-
 def _comparison(arguments: argparse.Namespace) -> Comparison:
     from profile_generation.analysis.compare.compared_run import open_compared_run
     from profile_generation.analysis.compare.comparison import compare, compare_variants
@@ -107,7 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
     from profile_generation.report.markdown import escape, markdown
     from profile_generation.report.terminal import print_tables
 
-    outputs, comparison = _outputs(arguments), _comparison(arguments)
+    named = {name: getattr(arguments, name) for name in _FORMATS}
+    outputs, comparison = output_paths(named, [arguments.run_a, arguments.run_b]), _comparison(arguments)
     paragraphs, tables = shown.introduction(comparison), shown.tables(comparison)
     say("\n".join(paragraphs))
     print_tables(tables)
@@ -117,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
         "html": lambda: tables_page("Comparison", paragraphs, tables),
     }
     for name, path in outputs.items():
-        _write(name, path, render[name]())
+        write_output(name, path, render[name]())
     judged = any(pair.changes for pair in comparison.points) or any(a.change for a in comparison.capacities)
     if not (comparison.gate or judged):
         raise UsageError(

@@ -12,7 +12,7 @@ from profile_generation.cli.parser import Parser
 from profile_generation.errors import UsageError
 
 MEASURING_COMMANDS = ("throughput", "capacity")
-OTHER_COMMANDS = ("report", "compare", "doctor", "calibrate")
+OTHER_COMMANDS = ("report", "compare", "predict", "doctor", "calibrate")
 
 
 def other_parser(command: str) -> Parser:

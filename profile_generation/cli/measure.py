@@ -27,6 +27,7 @@ other commands, each with its own --help:
   capacity     the highest load that meets latency objectives
   report       CSV, tables and HTML again from a saved run
   compare      what really changed between two runs
+  predict      other loads, capacity and cost, from a saved run
   doctor       what is installed, what would run and what is missing
   calibrate    the profiler's own error on this machine""",
     "throughput": "Measure latency and throughput on requests from a data set, or on random ones.",
@@ -78,11 +79,11 @@ def build_parser(command: str) -> Parser:
         section = parser.add_argument_group(title)
         for name, option in options_of(group).items():
             if command in option.commands and option.shape not in ("positional", "config_only"):
-                _add_flag(section, name, option, getattr(defaults, name))
+                add_flag(section, name, option, getattr(defaults, name))
     return parser
 
 
-def _add_flag(section: argparse._ArgumentGroup, name: str, option: Option, default: object) -> None:
+def add_flag(section: argparse._ArgumentGroup, name: str, option: Option, default: object) -> None:
     text = option.help.replace("{backends}", ", ".join(BACKENDS))
     if default is not None and default is not False and default not in ((), {}) and "(default" not in text:
         text += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"

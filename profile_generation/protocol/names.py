@@ -111,6 +111,8 @@ WARNINGS = {
     "energy_window_short": "the point was too short to measure energy well",
     "engine_changed": "the engine's version changed before the run was resumed",
     "engine_queued": "the engine queued requests that it was meant to run at once",
+    "extrapolated": "a predicted point lies beyond the measured loads or lengths",
+    "failed_when_measured": "a measured point that is no heavier than the predicted one failed",
     "field_dropped": "the server rejected a field, so requests go without it",
     "fields_dropped": "a data set's rows held something that was not sent",
     "flag_ignored": "a flag has no effect with this backend",
@@ -128,11 +130,14 @@ WARNINGS = {
     "kv_cache_full": "the engine's KV cache was nearly full",
     "kv_pool_capped": "free memory kept the KV pool below what the load needs",
     "metrics_unread": "a server's Prometheus page could not be read, so some of its figures are absent",
+    "model_misfit": "the fitted model does not reproduce the measured points",
     "monitor_died": "the monitor ended early, so the point has no memory figures",
+    "no_limit_assumed": "a prediction assumes that no unseen batch limit or cache size lies ahead",
     "no_usage": "the server gave no token counts, so lengths are estimates",
     "node_lost": "the point's Ray node was lost, and it ran again",
     "nodes_differ": "the cluster's nodes are of unlike kinds",
     "not_installed": "the engine of a dry run is not installed",
+    "not_predictable": "the run cannot tell a figure, so it is absent",
     "old_release": "this vLLM release does not report some figures",
     "preempted": "the engine evicted requests and resumed them",
     "prefix_not_cached": "a shared prefix hit the engine's cache far less than intended",
@@ -168,6 +173,7 @@ WARNINGS = {
     "unknown_release": "the engine's release is newer than any that this version knows",
     "usage_conflict": "the server's token counts contradict each other or the stream",
     "warmup_failed": "a warm-up request failed, so the figures may include a cold start",
+    "workload_simplified": "a prediction leaves out shared prefixes or pauses between turns",
 }
 
 

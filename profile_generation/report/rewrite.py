@@ -32,7 +32,7 @@ def rewrite(run: Run) -> list[str]:
     write_results(run, Path(run.path, RESULTS_FILE))
     write_text(Path(run.path, MARKDOWN_FILE), _document(run, damaged))
     with costing_only(HTML_FILE):
-        write_html(run)
+        write_html(run, predicting=True)
     with costing_only(PERFETTO_FILE):
         write_perfetto(run)
     return damaged

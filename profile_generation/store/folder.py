@@ -39,6 +39,11 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         text = decode_text(file.read_bytes())
         saved = msgspec.json.decode(text)
         version = saved.get("format_version") if isinstance(saved, dict) else None
+        if version is None and isinstance(saved, dict) and saved.keys() >= {"points", "model"}:
+            raise UsageError(
+                f"{file} is a prediction, and only measurements are compared, gated or reported. "
+                "Measure its points, and name that run's folder."
+            )
         if not isinstance(version, int):
             raise UsageError(f"{file} has no format_version, so it is not a run. Name a run folder.")
         if version > FORMAT_VERSION:

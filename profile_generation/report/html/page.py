@@ -47,8 +47,11 @@ _DOTS = 6_000
 _MOST_DETAILED_POINTS = 256
 
 
-def write_html(run: Run) -> list[str]:
-    """Write RUN/report.html, and return a sentence for each recording that could not be read."""
+def write_html(run: Run, predicting: bool = False) -> list[str]:
+    """Write RUN/report.html, and return a sentence for each recording that could not be read.
+
+    `predicting` adds predicted curves, which take a fit and many simulations, so a sweep does not wait for them.
+    """
     all_curves = curves(run)
     latencies = load_charts.shown_latencies(run.points)
     failed: list[str] = []
@@ -69,6 +72,14 @@ def write_html(run: Run) -> list[str]:
     for name, draw in drawers.items():
         with costing_only(f"the charts under {name}", failed):
             chapters[name] = draw()
+    if predicting:
+        from profile_generation.report.html.predicted import predicted_curves, with_predictions
+
+        with costing_only("the predicted curves", failed):
+            predicted = predicted_curves(run, all_curves)
+            chapters = {
+                name: [with_predictions(c, predicted) for c in each] for name, each in chapters.items()
+            }
     charts = [chart for chapter in chapters.values() for chart in chapter]
     best = fastest(run)
     simulated = simulated_notice(run)
