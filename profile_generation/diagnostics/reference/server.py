@@ -15,7 +15,6 @@ import argparse
 import contextlib
 import dataclasses
 import gc
-import heapq
 import os
 import selectors
 import socket
@@ -25,24 +24,18 @@ import sys
 import threading
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import httptools
 import msgspec
 
 from profile_generation.diagnostics.reference import replies
+from profile_generation.diagnostics.reference.pacer import Pacer, Stream
 from profile_generation.diagnostics.reference.replies import Schedule
 from profile_generation.system.limits import raise_file_limit
 
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
-#: Sends are planned in steps of this, rounded up, so that planning one is an append to its step's list.
-_STEP_NS = 100_000
-#: Between two looks for new requests.
-_SENDS_IN_A_ROW = 64
-_RETRY_NS = 1_000_000
-#: Does a connection's sends, and yields the time at which it can do the next.
-_Sender = Iterator[int]
 
 
 class Served(msgspec.Struct, gc=False):
@@ -98,13 +91,11 @@ class _Connection:
             raise ValueError("a request before the last one's reply")
         url, body, self.url, self.body = self.url, self.body, b"", b""
         try:
-            sender = self._answer(url.decode(), body)
+            self._answer(url.decode(), body)
         except (ValueError, msgspec.DecodeError) as error:
-            sender = self._send(replies.refusal(400, str(error)))
-        self.is_replying = True
-        self.server.advance([sender])
+            self._send(replies.refusal(400, str(error)))
 
-    def _answer(self, path: str, body: bytes) -> _Sender:
+    def _answer(self, path: str, body: bytes) -> None:
         schedule = self.server.schedule
         if path in ("/v1/completions", "/v1/chat/completions"):
             asked = msgspec.json.decode(body, type=replies.Body)
@@ -127,38 +118,16 @@ class _Connection:
             replies.whole(200, {}) if path == "/health" else replies.refusal(404, "no such path")
         )
 
-    def _send(self, head: bytes, script: replies.Script = (), served: Served | None = None) -> _Sender:
-        """Send `head` at once, and each chunk at its time. The loop in here is the hot path."""
-        send, tls, arrived_ns, now = self.socket.send, self.tls, self.read_ns, time.monotonic_ns
-        chunk_ns = array("q")
-        try:
-            yield from self._send_all(tls.encrypt(head) if tls and head else head)
-            for after_ns, chunk in script:
-                yield arrived_ns + after_ns
-                if tls:
-                    chunk = tls.encrypt(chunk)
-                chunk_ns.append(now())
-                try:
-                    sent = send(chunk)
-                except BlockingIOError:
-                    sent = 0
-                if sent < len(chunk):
-                    yield from self._send_all(chunk[sent:])
-        except OSError:  # the client has gone; its socket is closed when that is read
-            return
-        self.is_replying = False
-        if served is not None:
-            served.chunk_ns = chunk_ns
-            self.server.finished.append(served)
+    def _send(self, head: bytes, script: replies.Script = (), served: Served | None = None) -> None:
+        def ended(chunk_ns: array[int]) -> None:
+            self.is_replying = False
+            if served is not None:
+                served.chunk_ns = chunk_ns
+                self.server.finished.append(served)
 
-    def _send_all(self, data: bytes) -> _Sender:
-        """The schedule waits for what the socket does not take."""
-        unsent = memoryview(data)
-        while unsent:
-            try:
-                unsent = unsent[self.socket.send(unsent) :]
-            except BlockingIOError:
-                yield time.monotonic_ns() + _RETRY_NS
+        self.is_replying = True
+        stream = Stream(self.socket.send, self.tls.encrypt if self.tls else None, ended)
+        self.server.pacer.add(stream, head, script, self.read_ns)
 
 
 class Server:
@@ -169,38 +138,20 @@ class Server:
         self.listener.setblocking(False)
         if sys.platform == "linux":  # accepted sockets inherit it, so data that precedes `accept` has a time
             self.listener.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+            with contextlib.suppress(OSError):  # BBR paces its sends, so a chunk could leave after its note
+                self.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._selector = selectors.DefaultSelector()
         self._selector.register(self.listener, selectors.EVENT_READ)
-        #: The senders that wait for each step, and a heap of those steps.
-        self._due: dict[int, list[_Sender]] = {}
-        self._steps: list[int] = []
+        self.pacer = Pacer()
 
     def serve_forever(self) -> None:
-        steps = self._steps
         while True:
-            timeout_s = (steps[0] * _STEP_NS - time.monotonic_ns()) / 1e9 if steps else None
-            for key, _ in self._selector.select(timeout_s):
+            for key, _ in self._selector.select(self.pacer.wait_s()):
                 if key.data is None:
                     self._accept()
                 else:
                     self._read(key.data)
-            step = time.monotonic_ns() // _STEP_NS
-            senders: list[_Sender] = []
-            while steps and steps[0] <= step and len(senders) < _SENDS_IN_A_ROW:
-                senders += self._due.pop(heapq.heappop(steps))
-            self.advance(senders)
-
-    def advance(self, senders: list[_Sender]) -> None:
-        """Let each do its send, and plan its next."""
-        due = self._due
-        for sender in senders:
-            if next_ns := next(sender, 0):
-                step = next_ns // _STEP_NS + 1
-                if step in due:
-                    due[step].append(sender)
-                else:
-                    due[step] = [sender]
-                    heapq.heappush(self._steps, step)
+            self.pacer.send_due()
 
     def _accept(self) -> None:
         """Without a free descriptor the server ends, rather than serve fewer streams than it seems to."""
