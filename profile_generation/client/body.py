@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable
 
 from profile_generation.client.reply import Reply
 from profile_generation.client.sse import MAX_EVENT_BYTES, EventStream
@@ -10,8 +11,8 @@ from profile_generation.protocol.failures import RequestError
 
 #: Some bytes of a body, their stamp, how long they waited to be read, and the worst such wait just then.
 Piece = tuple[bytes, int, int, int]
-#: An event's name and data, and the same three times.
-Event = tuple[bytes, bytes, int, int, int]
+#: Some events' names, their data, and the same three times for each.
+Events = tuple[list[bytes], list[bytes], "array[int]"]
 _ERROR_BODY_BYTES = 1 << 16
 
 
@@ -30,23 +31,33 @@ class Body:
         """Whether whole events could go to the reply directly, with nothing here to catch up on."""
         return self._whole is None and self._stream.at_rest
 
-    def feed(self, pieces: Iterable[Piece], events: Sequence[Event] = ()) -> int | None:
+    def feed(self, pieces: Iterable[Piece], events: Events | None = None) -> int | None:
         """The hot path. `events` came before the pieces, while `is_between_events`.
 
         If the reply wants no more, returns the stamp at which it said so.
         """
         reply, events_in, take_event = self._reply, self._stream.feed, self._reply.take_event
-        if events:
-            self._stream.begun = True
-        for name, data, time_ns, reply.lag_ns, reply.recent_lag_ns in events:
-            if take_event(name, data, time_ns):
-                return time_ns
+        if events and (hang_up_ns := self._feed_events(*events)):
+            return hang_up_ns
         for piece, time_ns, reply.lag_ns, reply.recent_lag_ns in pieces:
             if self._whole is not None:
                 piece = self._keep(self._whole, piece, time_ns)
             for name, data in events_in(piece):
                 if take_event(name, data, time_ns):
                     return time_ns
+        return None
+
+    def _feed_events(self, names: list[bytes], datas: list[bytes], stamps: array[int]) -> int | None:
+        reply, may_be_run = self._reply, not any(names)
+        self._stream.begun = True
+        for index, data in enumerate(datas):
+            if may_be_run and reply.is_answering:
+                if reply.take_run(datas[index:], stamps[3 * index :: 3]):
+                    break
+                may_be_run = False
+            time_ns, reply.lag_ns, reply.recent_lag_ns = stamps[3 * index : 3 * index + 3]
+            if reply.take_event(names[index], data, time_ns):
+                return time_ns
         return None
 
     def end(self, time_ns: int, complete: bool) -> None:

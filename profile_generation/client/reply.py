@@ -6,6 +6,7 @@ else `take_whole`. The rules are written for completion chunks, into which a `Re
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 
 import msgspec
@@ -13,6 +14,7 @@ import msgspec
 from profile_generation.client.answer import THINK_END, AnswerWatch
 from profile_generation.client.apis.reading import Reader, read_event, read_whole
 from profile_generation.client.chunks import add_events, spread, take_chunks, textless_tokens
+from profile_generation.client.runs import decode_run
 from profile_generation.client.usage import Output, SentPrompt, count_output, note_prompt
 from profile_generation.client.wire import (
     Choice,
@@ -78,6 +80,11 @@ class Reply:
         """Whether all that we wait for has come, though the server may not have ended the response."""
         return self.done or bool(self.finish_reason and self.usage and self.usage.completion_tokens)
 
+    @property
+    def is_answering(self) -> bool:
+        """Whether the answer has begun, after which an ordinary event is only a token more."""
+        return bool(self._has_text and self._answer.time_ns) and not self._reader
+
     def take_retry_after(self, name: bytes, value: bytes) -> None:
         if (wait_s := retry_after_s(name, value)) is not None:
             self.record.facts["retry_after_s"] = max(wait_s, self.record.facts.get("retry_after_s", 0))
@@ -105,6 +112,27 @@ class Reply:
                 chunk = decode_leniently(data)
         self._take(chunk, time_ns)
         return self._tokens >= self._token_limit and (self.record.check_cancel() or self._is_runaway())
+
+    def take_run(self, events: list[bytes], times_ns: array[int]) -> bool:
+        """Take unnamed events at once, with the same result as `take_event`, if each is one ordinary token.
+
+        Returns False, and changes nothing, if any is not. The reply must be `is_answering`.
+        """
+        count, tokens = len(events), self._tokens
+        is_apart = times_ns[0] != self._last_ns and len(set(times_ns)) == count
+        if not is_apart or tokens + count >= self._token_limit or not (run := decode_run(events)):
+            return False
+        text, usages = run
+        totals = range(tokens + 1, tokens + count + 1) if self.running_totals else ()
+        if THINK_END in text or [usage.completion_tokens for usage in usages] != list(totals):
+            return False
+        if self.text is not None:
+            self.text.append(text)
+        if usages:
+            self.usage = usages[-1]
+        self.record.times_ns += times_ns
+        self.events, self._tokens, self._last_ns = self.events + count, tokens + count, times_ns[-1]
+        return True
 
     def end_stream(self) -> None:
         """No more events will come."""

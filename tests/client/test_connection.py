@@ -85,7 +85,7 @@ def new_reply(api="completions"):
 
 
 def findings(reply, error, read_numbers):
-    found = list(reply.record.big_chunks), reply.text, reply.usage, reply.finish_reason, reply.done
+    found = list(reply.record.big_chunks), "".join(reply.text), reply.usage, reply.finish_reason, reply.done
     return error and error.cause, read_numbers, *found
 
 
@@ -211,7 +211,7 @@ def test_typed_events_read_alike_with_either_reader(reader, api, newline, parse_
     reads = [b"".join(chunk(sse([each]).replace(b"\n", newline)) for each in step) for step in steps]
     with Line(api) as line:
         error, read_numbers, _, said, counts, *end = line.receive([HEAD, *reads, LAST_CHUNK], parse_before)
-    assert (error, read_numbers, said, end) == (None, list(range(2, 32)), ["語"] * 20, ["length", True])
+    assert (error, read_numbers, said, end) == (None, list(range(2, 32)), "語" * 20, ["length", True])
     assert (counts.prompt_tokens, counts.cached_tokens, counts.thinking_tokens) == (10, 4, 10)
 
 
@@ -236,7 +236,7 @@ def test_the_session_is_free_before_the_last_events_are_decoded(reader):
     assert (line.tokens_when_freed, line.reply.record.tokens) == ([0], 1)
 
 
-def test_reads_behind_an_unparsed_head_add_no_timers_and_a_sweep_frees_them(reader):
+def test_a_bare_head_waits_behind_the_sends_until_another_read_comes(reader):
     with Line() as line:
         timers = []
         line.loop.call_at = lambda *timer: timers.append(timer)
@@ -244,5 +244,6 @@ def test_reads_behind_an_unparsed_head_add_no_timers_and_a_sweep_frees_them(read
             line.far.sendall(data)
             assert select.select([line.near], [], [], 60)[0]
             line.connection._read()
+            assert (len(timers), len(line.loop.backlog)) == (data != HEAD, 1)
         line.loop.deferred.pop()()
-    assert (len(timers), line.loop.backlog_bytes, line.reply.record.tokens) == (1, 0, 5)
+    assert (line.loop.backlog_bytes, line.reply.record.tokens) == (0, 5)

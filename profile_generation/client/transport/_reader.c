@@ -14,16 +14,24 @@
 #include <sys/socket.h>
 #include <time.h>
 
-/* An inbox is a bytearray: the latest stamp, and then for each read an Entry followed by its bytes. */
+/* An inbox is a bytearray: a Head, then for each event an Entry followed by its name and data, then spare room. */
 typedef long long Nanoseconds;
 typedef struct {
+    Nanoseconds latest_ns, worst_lag_ns;
+    long long kept_bytes, reads;
+} Head;
+typedef struct {
     Nanoseconds time_ns, lag_ns, recent_lag_ns;
-    Py_ssize_t size;
+} Stamp;
+typedef struct {
+    Stamp stamp;
+    unsigned name_bytes, data_bytes;
 } Entry;
 typedef struct {
     const char *start, *end;
 } Span;
-#define HEAD_BYTES ((Py_ssize_t)sizeof(Nanoseconds))
+#define SIZE(type) ((Py_ssize_t)sizeof(type))
+#define READ_BYTES (1 << 16)
 
 static Nanoseconds in_ns(struct timespec time) { return time.tv_sec * 1000000000LL + time.tv_nsec; }
 
@@ -63,34 +71,40 @@ static int append_new(PyObject *list, PyObject *item) {
     return status;
 }
 
-/* Whether the bytes are plain, or -1 on an exception. Given a list, it also appends their events. */
-static int walk(const char *bytes, const Entry *entry, PyObject *events) {
-    Span rest = {bytes, bytes + entry->size}, body, data, blank;
-    while (rest.start < rest.end) {
+/* Writes the entries of a read's events to `out`. Returns their size, or 0 if the read is not plain. */
+static Py_ssize_t write_entries(Span rest, Stamp stamp, char *out) {
+    char *at = out;
+    for (Span body, data, blank; rest.start < rest.end;) {
         if (!take_chunk(&rest, &body)) return 0;
         while (body.start < body.end) {
-            Span name = {bytes, bytes};
+            Span name = {body.start, body.start};
             take_line(&body, "event: ", &name);
             if (!take_line(&body, "data: ", &data) || !take_line(&body, "", &blank) || blank.start != blank.end)
                 return 0;
-            if (events && append_new(events, Py_BuildValue("y#y#LLL", name.start, name.end - name.start, data.start,
-                                                           data.end - data.start, entry->time_ns, entry->lag_ns,
-                                                           entry->recent_lag_ns)) < 0)
-                return -1;
+            Entry entry = {stamp, name.end - name.start, data.end - data.start};
+            at = mempcpy(at, &entry, sizeof entry);
+            at = mempcpy(at, name.start, entry.name_bytes);
+            at = mempcpy(at, data.start, entry.data_bytes);
         }
     }
-    return 1;
+    return at - out;
 }
 
-static int check_inbox(PyObject *inbox) {
-    if (PyByteArray_Check(inbox) && PyByteArray_Size(inbox) >= HEAD_BYTES) return 0;
-    PyErr_SetString(PyExc_TypeError, "an inbox is a bytearray that begins with a stamp");
+static int read_head(PyObject *inbox, Head *head) {
+    if (PyByteArray_Check(inbox) && PyByteArray_Size(inbox) >= SIZE(Head)) {
+        memcpy(head, PyByteArray_AsString(inbox), sizeof *head);
+        if (head->kept_bytes >= 0 && head->kept_bytes <= PyByteArray_Size(inbox) - SIZE(Head)) return 0;
+    }
+    PyErr_SetString(PyExc_TypeError, "an inbox is a bytearray that begins with a head");
     return -1;
 }
 
 /* Reads once. Returns the bytes by which the inbox grew, or -1 on an exception. */
 static Py_ssize_t read_one(int fd, PyObject *inbox, Nanoseconds offset_ns, Nanoseconds *lag_ns, PyObject *unusual) {
-    static char bytes[1 << 16]; /* the interpreter lock is held throughout */
+    /* The interpreter lock is held throughout. An event's framing has at least 8 bytes, and its Entry has 32. */
+    static char bytes[READ_BYTES], entries[4 * READ_BYTES];
+    Head head;
+    if (read_head(inbox, &head) < 0) return -1;
     union {
         struct cmsghdr aligned;
         char room[64];
@@ -108,21 +122,23 @@ static Py_ssize_t read_one(int fd, PyObject *inbox, Nanoseconds offset_ns, Nanos
         return append_new(unusual, Py_BuildValue("i(y#[]iO)", fd, bytes, size, 0, Py_None));
     memcpy(&stamp, CMSG_DATA(header), sizeof stamp);
     clock_gettime(CLOCK_MONOTONIC, &now);
-    Nanoseconds latest_ns, time_ns = in_ns(stamp) - offset_ns;
-    memcpy(&latest_ns, PyByteArray_AsString(inbox), HEAD_BYTES);
-    Entry entry = {time_ns, in_ns(now) - time_ns, 0, size};
-    if (time_ns < latest_ns || entry.lag_ns < 0 || !walk(bytes, &entry, NULL))
+    Nanoseconds time_ns = in_ns(stamp) - offset_ns, own_lag_ns = in_ns(now) - time_ns;
+    Stamp times = {time_ns, own_lag_ns, own_lag_ns > *lag_ns ? own_lag_ns : *lag_ns};
+    Py_ssize_t added = write_entries((Span){bytes, bytes + size}, times, entries);
+    if (time_ns < head.latest_ns || own_lag_ns < 0 || !added)
         return append_new(unusual, Py_BuildValue("i(y#[(iiy#)]iO)", fd, bytes, size, header->cmsg_level,
                                                  header->cmsg_type, (const char *)&stamp,
                                                  (Py_ssize_t)sizeof stamp, 0, Py_None));
 
-    entry.recent_lag_ns = *lag_ns = entry.lag_ns > *lag_ns ? entry.lag_ns : *lag_ns;
-    Py_ssize_t used = PyByteArray_Size(inbox), added = (Py_ssize_t)sizeof entry + size;
-    if (PyByteArray_Resize(inbox, used + added) < 0) return -1;
+    *lag_ns = times.recent_lag_ns;
+    Py_ssize_t used = SIZE(Head) + head.kept_bytes;
+    /* Growing by a read at a time would copy the inbox for nearly every read. */
+    if (used + added > PyByteArray_Size(inbox) && PyByteArray_Resize(inbox, 2 * (used + added)) < 0) return -1;
+    head = (Head){time_ns, own_lag_ns > head.worst_lag_ns ? own_lag_ns : head.worst_lag_ns, head.kept_bytes + added,
+                  head.reads + 1};
     char *kept = PyByteArray_AsString(inbox);
-    memcpy(kept, &time_ns, HEAD_BYTES);
-    memcpy(kept + used, &entry, sizeof entry);
-    memcpy(kept + used + sizeof entry, bytes, size);
+    memcpy(kept, &head, sizeof head);
+    memcpy(kept + used, entries, added);
     return added;
 }
 
@@ -141,7 +157,7 @@ static PyObject *read_ready(PyObject *Py_UNUSED(module), PyObject *arguments) {
             continue;
         }
         long fd = PyLong_AsLong(key);
-        if (PyErr_Occurred() || check_inbox(inbox) < 0) return NULL;
+        if (PyErr_Occurred()) return NULL;
         Py_ssize_t added = read_one((int)fd, inbox, offset_ns, &lag_ns, unusual);
         if (added < 0) return NULL;
         kept_bytes += added;
@@ -149,41 +165,38 @@ static PyObject *read_ready(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return Py_BuildValue("nL", kept_bytes, lag_ns);
 }
 
-/* Counts an inbox's reads and finds their worst lag. Given a list, it also appends their events. */
-static int scan(PyObject *inbox, Py_ssize_t *reads, Nanoseconds *lag_ns, PyObject *events) {
-    if (check_inbox(inbox) < 0) return -1;
-    const char *kept = PyByteArray_AsString(inbox), *at = kept + HEAD_BYTES, *end = kept + PyByteArray_Size(inbox);
-    *reads = *lag_ns = 0;
-    for (Entry entry; end - at >= (Py_ssize_t)sizeof entry; at += entry.size, ++*reads) {
+/* Appends an inbox's events to three columns. */
+static int fill_columns(PyObject *inbox, PyObject *names, PyObject *datas, PyObject *stamps) {
+    Head head;
+    if (read_head(inbox, &head) < 0) return -1;
+    if (PyByteArray_Resize(stamps, head.kept_bytes) < 0) return -1; /* more than enough */
+    const char *at = PyByteArray_AsString(inbox) + sizeof head, *end = at + head.kept_bytes;
+    char *stamp = PyByteArray_AsString(stamps);
+    for (Entry entry; end - at >= SIZE(Entry); at += entry.name_bytes + entry.data_bytes) {
         memcpy(&entry, at, sizeof entry);
         at += sizeof entry;
-        if (entry.size < 0 || entry.size > end - at) {
+        if ((long long)entry.name_bytes + entry.data_bytes > end - at) {
             PyErr_SetString(PyExc_ValueError, "the inbox is damaged");
             return -1;
         }
-        if (events && walk(at, &entry, events) < 0) return -1;
-        if (entry.lag_ns > *lag_ns) *lag_ns = entry.lag_ns;
+        stamp = mempcpy(stamp, &entry.stamp, sizeof entry.stamp);
+        if (append_new(names, PyBytes_FromStringAndSize(at, entry.name_bytes)) < 0 ||
+            append_new(datas, PyBytes_FromStringAndSize(at + entry.name_bytes, entry.data_bytes)) < 0)
+            return -1;
     }
-    return 0;
-}
-
-static PyObject *count_reads(PyObject *Py_UNUSED(module), PyObject *inbox) {
-    Py_ssize_t reads;
-    Nanoseconds lag_ns;
-    return scan(inbox, &reads, &lag_ns, NULL) < 0 ? NULL : Py_BuildValue("nL", reads, lag_ns);
+    return PyByteArray_Resize(stamps, stamp - PyByteArray_AsString(stamps));
 }
 
 static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *inbox) {
-    Py_ssize_t reads;
-    Nanoseconds lag_ns;
-    PyObject *events = PyList_New(0);
-    if (events && scan(inbox, &reads, &lag_ns, events) < 0) Py_CLEAR(events);
-    return events;
+    PyObject *found = Py_BuildValue("[][]N", PyByteArray_FromStringAndSize(NULL, 0));
+    if (found &&
+        fill_columns(inbox, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), PyTuple_GetItem(found, 2)) < 0)
+        Py_CLEAR(found);
+    return found;
 }
 
 static PyMethodDef functions[] = {
     {"read_ready", read_ready, METH_VARARGS, NULL},
-    {"count_reads", count_reads, METH_O, NULL},
     {"unpack", unpack, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

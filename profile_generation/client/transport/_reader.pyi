@@ -15,8 +15,5 @@ def read_ready(
     its socket's number and in the form that `recvmsg` returns.
     """
 
-def count_reads(inbox: bytearray, /) -> tuple[int, int]:
-    """The number of an inbox's reads, and their worst lag."""
-
-def unpack(inbox: bytearray, /) -> list[tuple[bytes, bytes, int, int, int]]:
-    """An inbox's events."""
+def unpack(inbox: bytearray, /) -> tuple[list[bytes], list[bytes], bytearray]:
+    """An inbox's events as columns: their names, their data, and three 64-bit times for each."""

@@ -1,12 +1,11 @@
-"""One open connection: it stamps the send and every read, and hands the body to a `Reply`.
+"""One open connection: it sends a request, undoes the framing of what is read, and hands the body to a `Reply`.
 
-A read is only stamped and kept. HTTP's framing is undone later, for several reads at once, and that alone finds
-a reply's end. So the session's next request goes out before the last events are decoded.
+Framing is undone some time after the reads, for several at once, and that alone finds a reply's end.
+So the session's next request goes out before the last events are decoded.
 """
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,18 +16,17 @@ import httptools
 
 from profile_generation.client.body import Body, Piece
 from profile_generation.client.reply import Reply
-from profile_generation.client.transport import inbox
 from profile_generation.client.transport.dial import Dial
+from profile_generation.client.transport.inbox import Inbox
 from profile_generation.client.transport.loop import READ, Loop
+from profile_generation.client.transport.reads import Reads
 from profile_generation.client.transport.upload import SLICE_BYTES, Message, Uploader
 from profile_generation.protocol.failures import RequestError
 from profile_generation.protocol.recorder import RequestRecord
 
-_unpack_stamp = struct.Struct("ll").unpack
-_READ_BYTES, _STAMP_BYTES = 1 << 16, 64
-#: The Python objects that hold a read, and an exchange, until it is parsed.
-_READ_OVERHEAD_BYTES, _EXCHANGE_BYTES = 256, 4096
-_LAST_CHUNK = b"0\r\n\r\n"
+#: The Python objects that hold an exchange until it is parsed.
+_EXCHANGE_BYTES = 4096
+_HEAD_END, _LAST_CHUNK = b"\r\n\r\n", b"0\r\n\r\n"
 #: An event's end and then its HTTP chunk's. A read that ends so is from the middle of a stream, and can wait.
 _MID_STREAM = (b"\n\n\r\n", b"\r\n\r\n\r\n")
 #: How long a finished response may stay open: once it is answered, and while its usage is still to come.
@@ -74,23 +72,17 @@ class Connection:
         self.replies = 0
         #: It was idle before this exchange, so the server may have been closing it as the request went out.
         self.was_idle = False
-        #: The stamp of the last send or parsed read; and the same, counting reads that wait to be parsed.
-        self.last_ns = self._latest_ns = monotonic_ns()
+        self._reads = Reads(loop, dial)
+        #: The stamp of the last send or parsed read.
+        self.last_ns = self._reads.latest_ns
         self.connect_ms = (self.last_ns - dial.began_ns) / 1e6
-        self._loop, self._clock, self._owner = loop, loop.clock, owner
-        self._socket, self._tls = dial.socket, dial.tls
+        self._loop, self._owner, self._socket, self._tls = loop, owner, dial.socket, dial.tls
         self._uploader: Uploader | None = None
-        #: The reads, decrypted. One without bytes is the end of the connection.
-        self._unparsed: list[Piece] = []
         self._is_deferred = self._may_defer = False
-        self._fault: Exception | None = None
         self._unframed: list[bytes] = []
         # httptools finds its callbacks by name. This one costs no call into Python.
         self.on_body = self._unframed.append
-        #: The compiled reader's reads, which came before `_unparsed`. It goes on only while that is empty.
-        self._inbox: inbox.Inbox | None = None
-        self._has_reader = bool(inbox.compiled and not self._tls and loop.clock.kernel_stamps)
-        if self._has_reader:
+        if self._reads.can_compile:
             self.on_chunk_header = partial(setattr, self, "_between_chunks", False)
             self.on_chunk_complete = partial(setattr, self, "_between_chunks", True)
         self._parser = httptools.HttpResponseParser(self)
@@ -98,7 +90,7 @@ class Connection:
         loop.watch(self._socket.fileno(), READ, self._read)
 
     def _reset(self) -> None:
-        self._reads = self._unstamped_reads = self._lag_ns = self._give_up_ns = 0
+        self._read_count = self._reads.unstamped = self._lag_ns = self._give_up_ns = 0
         self._complete = self._keep_alive = self._is_event_stream = self._has_length = False
         self._encoding = b""
         #: The body is chunked, and the last thing parsed was the head or a chunk's end.
@@ -112,7 +104,7 @@ class Connection:
         self._may_defer = exchange.reply.record.cancel_after_tokens is None and not self._owner.leaves_open
         message, record = exchange.message, exchange.reply.record
         if not isinstance(message, bytes) or len(message) > SLICE_BYTES:
-            self.last_ns = self._latest_ns = record.sent_ns = monotonic_ns()
+            self.last_ns = self._reads.latest_ns = record.sent_ns = monotonic_ns()
             return self._upload(record, message)
         data, send = self._tls.encrypt(message) if self._tls else message, self._socket.send
         sent_ns = monotonic_ns()
@@ -120,7 +112,7 @@ class Connection:
             sent = send(data)
         except OSError:
             sent = 0  # the next read says why
-        self.last_ns = self._latest_ns = record.sent_ns = sent_ns
+        self.last_ns = self._reads.latest_ns = record.sent_ns = sent_ns
         if sent < len(data):
             self._upload(record, b"", data[sent:])
 
@@ -133,54 +125,20 @@ class Connection:
         return self._uploader is not None and not self._uploader.is_done
 
     def _read(self, received: Any = None) -> None:
-        """The hot path in Python. `received` is a read that the compiled reader has made and handed back."""
-        loop = self._loop
-        if self._inbox and loop.inboxes.pop(self._socket.fileno(), None):
-            self._latest_ns = self._inbox.latest_ns
-        try:
-            data, control, _, _ = received or self._socket.recvmsg(_READ_BYTES, _STAMP_BYTES)
-        except BlockingIOError:
+        """Read, and plan when to parse."""
+        loop, reads = self._loop, self._reads
+        if (data := reads.read(received, self.exchange is not None)) is None:
             return
-        except OSError:
-            data = b""
-        now_ns = monotonic_ns()
-        if not data:
-            loop.forget(self._socket.fileno())
-            time_ns, lag_ns = now_ns, 0
-        elif control:
-            seconds, nanoseconds = _unpack_stamp(control[0][2])
-            time_ns = seconds * 1_000_000_000 + nanoseconds - self._clock.offset_ns
-            if not self._latest_ns <= time_ns <= now_ns:
-                time_ns = self._restamp(time_ns + self._clock.offset_ns, now_ns)
-            lag_ns = now_ns - time_ns
-        else:
-            time_ns, lag_ns = now_ns, now_ns - max(loop.looked_ns, self._latest_ns)
-            self._unstamped_reads += 1
-        self._latest_ns = time_ns
-        if lag_ns > loop.lag_ns and self.exchange:
-            loop.lag_ns = lag_ns
-        if self._tls and data:
-            try:
-                data, is_last = self._tls.decrypt(data)
-            except OSError as error:
-                self._fault, data, is_last = error, b"", True
-            if not (data or is_last):
-                return  # part of a record, or a session ticket
-            if data and is_last:
-                self._unparsed.append((data, time_ns, lag_ns, loop.lag_ns))
-                loop.backlog_bytes += len(data) + _READ_OVERHEAD_BYTES
-                data = b""
-        self._unparsed.append((data, time_ns, lag_ns, loop.lag_ns))
-        loop.backlog_bytes += len(data) + _READ_OVERHEAD_BYTES
         if not self._is_deferred:  # whatever else is planned, a sweep can then free the memory
             self._defer()
         if self._may_defer and self._body and data.endswith(_MID_STREAM):
             return
-        is_head = not self._body and len(self._unparsed) == 1
-        if is_head or not data or data.endswith(_LAST_CHUNK):
-            # Out of turn: the session's next request waits for the end, and the compiled reader for the head.
-            loop.call_at(time_ns, self.parse_all)
-        elif self._body:  # else the head's turn takes this read too
+        reads_with_head = 0 if self._body else len(reads.pieces)
+        if not data or data.endswith(_LAST_CHUNK) or (reads_with_head == 1 and not data.endswith(_HEAD_END)):
+            loop.call_at(reads.latest_ns, self.parse_all)  # the session's next request waits for the end
+        elif reads_with_head == 2:
+            loop.call_at(0, self.parse_all)  # until the head is parsed, each read costs a call into Python
+        elif reads_with_head < 2:
             loop.backlog.append(self.parse_all)
 
     def catch_up(self) -> None:
@@ -197,50 +155,31 @@ class Connection:
         self.parse_all()
 
     def parse_all(self) -> None:
-        reads, self._unparsed = self._unparsed, []
-        kept = self._take_inbox()
-        size_bytes = kept.kept_bytes if kept else 0
-        if reads:
-            size_bytes += sum([len(read[0]) for read in reads]) + len(reads) * _READ_OVERHEAD_BYTES
-        self._loop.backlog_bytes -= size_bytes
+        kept, reads, size_bytes = self._reads.take()
+        if kept:
+            self.last_ns, lag_ns, _, count = kept.head()
+            self._read_count, self._lag_ns = self._read_count + count, max(self._lag_ns, lag_ns)
         exchange, rest = self.exchange, iter(reads)
         if exchange and (kept or (reads and reads[0][1] >= self.last_ns)):
             pieces = self._unframe(rest) if reads else []
             if self._complete:
                 self._end_early(exchange, pieces, kept, size_bytes)
             elif self._feed(exchange, pieces, kept):
-                if self._fault:
+                if self._reads.fault:
                     self._closed_by_server()
                 elif reads and reads[-1][0].endswith(b"\n"):  # so no part of a chunk's size has come
                     self._open_inbox()
         # Bytes that no request asked for are a farewell, such as a 408.
         if self.is_open and next(rest, None):
             self._closed_by_server()
-        if self._inbox and not self._is_deferred:
+        if self._reads.inbox and not self._is_deferred:
             self._defer()
 
     def _open_inbox(self) -> None:
         """Leave the reading to the compiled reader, if we are between two chunks and two events."""
         is_ordinary = self._may_defer and not (self._is_sending or self._encoding)
         if is_ordinary and self._between_chunks and self._body and self._body.is_between_events:
-            self._inbox = self._loop.inboxes[self._socket.fileno()] = inbox.Inbox(self._latest_ns)
-
-    def _take_inbox(self) -> inbox.Inbox | None:
-        """The compiled reader's reads, if it has any. An empty inbox takes their place while it goes on."""
-        kept, fd, inboxes = self._inbox, self._socket.fileno(), self._loop.inboxes
-        if fd not in inboxes:
-            self._inbox = None
-        if not (kept and kept.kept_bytes):
-            return None
-        reads, lag_ns = inbox.compiled.count_reads(kept)
-        self.last_ns, self._reads, self._lag_ns = (
-            kept.latest_ns,
-            self._reads + reads,
-            max(self._lag_ns, lag_ns),
-        )
-        if self._inbox:
-            self._inbox = inboxes[fd] = inbox.Inbox(self.last_ns)
-        return kept
+            self._reads.open_inbox()
 
     def _unframe(self, reads: Iterator[Piece]) -> list[Piece]:
         """The body's pieces in these reads, up to the end of the message or the connection, or a fault."""
@@ -248,16 +187,16 @@ class Connection:
         feed, unframed = self._parser.feed_data, self._unframed
         for data, time_ns, lag_ns, recent_lag_ns in reads:
             if not data:
-                self._fault = self._fault or EOFError()
+                self._reads.fault = self._reads.fault or EOFError()
                 break
             self.last_ns = time_ns
-            self._reads += 1
+            self._read_count += 1
             if lag_ns > self._lag_ns:
                 self._lag_ns = lag_ns
             try:
                 feed(data)
             except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-                self._fault, self._complete = error, False
+                self._reads.fault, self._complete = error, False
                 break
             for piece in unframed:
                 pieces.append((piece, time_ns, lag_ns, recent_lag_ns))
@@ -266,13 +205,13 @@ class Connection:
                 break
         return pieces
 
-    def _feed(self, exchange: Exchange, pieces: list[Piece], kept: inbox.Inbox | None) -> bool:
+    def _feed(self, exchange: Exchange, pieces: list[Piece], kept: Inbox | None) -> bool:
         """Decode a part of the reply. Returns whether the exchange goes on."""
         reply, counted = exchange.reply, exchange.reply.events
         try:
             if pieces and self._encoding:
                 raise RequestError("bad_response", "the reply is compressed, though we asked that it not be")
-            hang_up_ns = self._body.feed(pieces, kept.events() if kept else ()) if self._body else None
+            hang_up_ns = self._body.feed(pieces, kept.events() if kept else None) if self._body else None
         except RequestError as error:
             self.finish(error)
             return False
@@ -285,7 +224,7 @@ class Connection:
         return True
 
     def _end_early(
-        self, exchange: Exchange, pieces: list[Piece], kept: inbox.Inbox | None, size_bytes: int
+        self, exchange: Exchange, pieces: list[Piece], kept: Inbox | None, size_bytes: int
     ) -> None:
         """The message is complete. Free its session now, and decode what is left when there is time."""
         self._owner.leaves_open = False
@@ -296,7 +235,7 @@ class Connection:
         def decode() -> None:
             loop.backlog_bytes -= size_bytes + _EXCHANGE_BYTES
             try:
-                if not body.feed(pieces, kept.events() if kept else ()):
+                if not body.feed(pieces, kept.events() if kept else None):
                     body.end(end_ns, complete=True)
             except RequestError as error:
                 self._owner.conclude(exchange, error, end_ns)
@@ -330,19 +269,13 @@ class Connection:
         self.exchange.reply.record.facts["left_open"] = 1
         self.end(complete=False)
 
-    def _restamp(self, wall_ns: int, now_ns: int) -> int:
-        placed_ns = self._clock.place(wall_ns, self._latest_ns, now_ns)
-        if placed_ns is None:
-            self._unstamped_reads += 1
-        return placed_ns or now_ns
-
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name == b"content-type":
             self._is_event_stream = b"event-stream" in value.lower()
         elif name in (b"content-length", b"transfer-encoding"):
             self._has_length = True
-            self._between_chunks = self._has_reader and value.lower() == b"chunked"
+            self._between_chunks = self._reads.can_compile and value.lower() == b"chunked"
         elif name == b"content-encoding" and value.lower() != b"identity":
             self._encoding = value
         elif name.startswith(b"retry-after") and self.exchange and self._parser.get_status_code() >= 400:
@@ -358,10 +291,10 @@ class Connection:
         self._complete = self._parser.get_status_code() >= 200
 
     def _closed_by_server(self) -> None:
-        exchange, fault = self.exchange, self._fault
+        exchange, fault = self.exchange, self._reads.fault
         if exchange and fault and not isinstance(fault, EOFError):
             self.finish(RequestError("bad_response", f"the reply is not valid HTTP or TLS: {fault}"))
-        elif exchange is None or not self._reads:
+        elif exchange is None or not self._read_count:
             self.close()
             self._owner.lost(self, exchange)
         elif not self._body:
@@ -387,7 +320,7 @@ class Connection:
         exchange, self.exchange = self.exchange, None
         assert exchange is not None
         exchange.reply.record.facts.update(
-            reads=self._reads, unstamped_reads=self._unstamped_reads, client_lag_ms=self._lag_ns / 1e6
+            reads=self._read_count, unstamped_reads=self._reads.unstamped, client_lag_ms=self._lag_ns / 1e6
         )
         self.replies += 1
         self._may_defer = False

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import struct
+from array import array
 from typing import Any
 
-from profile_generation.client.body import Event
+from profile_generation.client.body import Events
 
 try:
     from profile_generation.client.transport import _reader
@@ -14,7 +15,7 @@ try:
 except ImportError:
     compiled = None
 
-_HEAD = struct.Struct("q")
+_HEAD = struct.Struct("qqqq")
 
 
 class Inbox(bytearray):
@@ -23,17 +24,12 @@ class Inbox(bytearray):
     __slots__ = ()
 
     def __init__(self, latest_ns: int) -> None:
-        super().__init__(_HEAD.pack(latest_ns))
+        super().__init__(_HEAD.pack(latest_ns, 0, 0, 0))
 
-    @property
-    def latest_ns(self) -> int:
-        """The stamp of the last read."""
-        return int(_HEAD.unpack_from(self)[0])
+    def head(self) -> tuple[int, int, int, int]:
+        """The stamp of the last read, the reads' worst lag, the bytes kept, and the number of reads."""
+        return _HEAD.unpack_from(self)
 
-    @property
-    def kept_bytes(self) -> int:
-        return len(self) - _HEAD.size
-
-    def events(self) -> list[Event]:
-        events: list[Event] = compiled.unpack(self)
-        return events
+    def events(self) -> Events:
+        names, datas, stamps = compiled.unpack(self)
+        return names, datas, array("q", stamps)

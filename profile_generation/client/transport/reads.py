@@ -1,0 +1,111 @@
+"""One socket's reads, each with the time at which the kernel received it, kept until they are parsed."""
+
+from __future__ import annotations
+
+import struct
+from time import monotonic_ns
+from typing import Any
+
+from profile_generation.client.body import Piece
+from profile_generation.client.transport import inbox
+from profile_generation.client.transport.dial import Dial
+from profile_generation.client.transport.loop import Loop
+
+_unpack_stamp = struct.Struct("ll").unpack
+_READ_BYTES, _STAMP_BYTES = 1 << 16, 64
+#: The Python objects that hold a read until it is parsed.
+_OVERHEAD_BYTES = 256
+
+
+class Reads:
+    """Reads come from Python, or from the compiled reader while it has an inbox. They count in the loop's backlog."""
+
+    __slots__ = (
+        "_bytes", "_fd", "_loop", "_socket", "_tls", "can_compile", "fault", "inbox", "latest_ns", "pieces", "unstamped",
+    )  # fmt: skip
+
+    def __init__(self, loop: Loop, dial: Dial) -> None:
+        self._loop, self._socket, self._tls, self._fd = loop, dial.socket, dial.tls, dial.socket.fileno()
+        self.can_compile = bool(inbox.compiled and not self._tls and loop.clock.kernel_stamps)
+        #: Python's reads, decrypted. One without bytes is the end of the connection.
+        self.pieces: list[Piece] = []
+        #: The compiled reader's reads, which came before those. It goes on only while there are no pieces.
+        self.inbox: inbox.Inbox | None = None
+        #: The stamp of the last send or read. No later read can be earlier.
+        self.latest_ns = monotonic_ns()
+        #: How many reads had to do without the kernel's stamp.
+        self.unstamped = self._bytes = 0
+        #: Why nothing more can be read, if so.
+        self.fault: Exception | None = None
+
+    def read(self, received: Any, is_timed: bool) -> bytes | None:
+        """Stamp and keep a read, and return its bytes, or None if there was nothing. This is Python's hot path.
+
+        `received` is a read that the compiled reader has made and handed back.
+        """
+        loop = self._loop
+        if self.inbox is not None and loop.inboxes.pop(self._fd, None):
+            self.latest_ns = self.inbox.head()[0]
+        try:
+            data, control, _, _ = received or self._socket.recvmsg(_READ_BYTES, _STAMP_BYTES)
+        except BlockingIOError:
+            return None
+        except OSError:
+            data = b""
+        now_ns = monotonic_ns()
+        if not data:
+            loop.forget(self._socket.fileno())
+            time_ns, lag_ns = now_ns, 0
+        elif control:
+            seconds, nanoseconds = _unpack_stamp(control[0][2])
+            time_ns = seconds * 1_000_000_000 + nanoseconds - loop.clock.offset_ns
+            if not self.latest_ns <= time_ns <= now_ns:
+                time_ns = self._restamp(time_ns + loop.clock.offset_ns, now_ns)
+            lag_ns = now_ns - time_ns
+        else:
+            time_ns, lag_ns = now_ns, now_ns - max(loop.looked_ns, self.latest_ns)
+            self.unstamped += 1
+        self.latest_ns = time_ns
+        if lag_ns > loop.lag_ns and is_timed:
+            loop.lag_ns = lag_ns
+        size_bytes = 0
+        if self._tls and data:
+            try:
+                data, is_last = self._tls.decrypt(data)
+            except OSError as error:
+                self.fault, data, is_last = error, b"", True
+            if not (data or is_last):
+                return None  # part of a record, or a session ticket
+            if data and is_last:
+                self.pieces.append((data, time_ns, lag_ns, loop.lag_ns))
+                size_bytes, data = len(data) + _OVERHEAD_BYTES, b""
+        self.pieces.append((data, time_ns, lag_ns, loop.lag_ns))
+        size_bytes += len(data) + _OVERHEAD_BYTES
+        self._bytes += size_bytes
+        loop.backlog_bytes += size_bytes
+        return data  # type: ignore[no-any-return]
+
+    def open_inbox(self) -> None:
+        """Leave the reading to the compiled reader, until it meets a read that is not plain."""
+        self.inbox = self._loop.inboxes[self._fd] = inbox.Inbox(self.latest_ns)
+
+    def take(self) -> tuple[inbox.Inbox | None, list[Piece], int]:
+        """Remove and return the compiled reader's reads, if it has any, then Python's, and the memory of both."""
+        kept, pieces, size_bytes = self.inbox, self.pieces, self._bytes
+        self.pieces, self._bytes = [], 0
+        if kept is not None:
+            latest_ns, _, kept_bytes, _ = kept.head()
+            if self._loop.inboxes.get(self._fd) is not kept:
+                self.inbox = None
+            elif kept_bytes:
+                self.latest_ns = latest_ns
+                self.open_inbox()
+            kept, size_bytes = kept if kept_bytes else None, size_bytes + kept_bytes
+        self._loop.backlog_bytes -= size_bytes
+        return kept, pieces, size_bytes
+
+    def _restamp(self, wall_ns: int, now_ns: int) -> int:
+        placed_ns = self._loop.clock.place(wall_ns, self.latest_ns, now_ns)
+        if placed_ns is None:
+            self.unstamped += 1
+        return placed_ns or now_ns
