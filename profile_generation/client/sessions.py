@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,9 @@ from profile_generation.protocol.silence import SilenceWatch
 
 #: In an open loop, connections are opened this long before their requests are due.
 _LOOKAHEAD_NS, _RESERVE_PERIOD_NS = 500_000_000, 10_000_000
+#: The garbage collector waits for this many new objects a session. At its default it would walk the requests in
+#: flight whenever many are replaced at once, which is when the client has no time to spare.
+_OBJECTS_A_SESSION = 50
 
 
 class HttpRequest(PlannedRequest):
@@ -72,7 +76,12 @@ class HttpSessions:
             self._loop.every(_RESERVE_PERIOD_NS, self._reserve)
         self._loop.every(round(self.silence.period_s * 1e9), lambda: self.silence.look(monotonic_ns()))
         self._pool.watch(self._work.stall_timeout_s)
-        self._loop.run(self._scheduler.is_finished, self._recorder.note)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(thresholds[0] + _OBJECTS_A_SESSION * len(self._scheduler.sessions))
+        try:
+            self._loop.run(self._scheduler.is_finished, self._recorder.note)
+        finally:
+            gc.set_threshold(*thresholds)
         return self._scheduler.start_ns
 
     def _reserve(self) -> None:
