@@ -44,7 +44,7 @@ class Reads:
         `received` is a read that the compiled reader has made and handed back.
         """
         loop = self._loop
-        if self.inbox is not None and loop.inboxes.pop(self._fd, None):
+        if self.inbox is not None and loop.inboxes.pop(self._fd, None) is not None:
             self.latest_ns = self.inbox.head()[0]
         try:
             data, control, _, _ = received or self._socket.recvmsg(_READ_BYTES, _STAMP_BYTES)
@@ -83,7 +83,7 @@ class Reads:
         size_bytes += len(data) + _OVERHEAD_BYTES
         self._bytes += size_bytes
         loop.backlog_bytes += size_bytes
-        return data  # type: ignore[no-any-return]
+        return data
 
     def open_inbox(self) -> None:
         """Leave the reading to the compiled reader, until it meets a read that is not plain."""
