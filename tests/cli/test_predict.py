@@ -7,12 +7,12 @@ import re
 import shlex
 
 import pytest
-from profile_generation.predict.model import KNEES, Costs
-from profile_generation.predict.outcome import FIGURES
 
 from profile_generation.cli.main import main
 from profile_generation.cli.measure import given_on
 from profile_generation.predict import capacity, variants
+from profile_generation.predict.model import KNEES, Costs
+from profile_generation.predict.outcome import FIGURES
 from profile_generation.report.model_words import model_sentences
 from profile_generation.settings.checks import check_settings
 from profile_generation.settings.settings import make_settings
