@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from profile_generation.analysis.advice import stall_remedy
 from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.curves import Curve, curves, load_of, load_words
 from profile_generation.report.guard import costing_only
 from profile_generation.report.sections.capacities import has_several, name_of, verdicts
 from profile_generation.report.sections.capacity import answer, details
-from profile_generation.report.sections.explain import efficiency_of, stalls_matter, stalls_of
+from profile_generation.report.sections.explain import CAUSE_NAMES, efficiency_of, stalls_matter, stalls_of
 from profile_generation.report.sections.first_token import verdict
 from profile_generation.report.sections.latency import failures_text
 from profile_generation.report.standing import Course, Fastest, course_of, fastest_of
@@ -233,6 +234,10 @@ def _stalls(run: Run) -> Iterator[Finding]:
     text = (
         f"take {share} of the decode time, at {label(point)}. Inferred from overlap, that time goes {split}."
     )
+    if (main := parts[0][1]) != "unexplained":
+        text += " " + _sentence(stall_remedy(point, main))
+    elif stalls.unobserved:
+        text += f" Not observed: {', '.join(CAUSE_NAMES.get(cause, cause) for cause in stalls.unobserved)}."
     yield Finding("note", "Stalls", text, points=[point])
 
 

@@ -79,3 +79,11 @@ def test_memory_that_only_a_timer_frees_does_not_hold_the_loop(loop):
     loop.call_at(time.monotonic_ns() + 5_000_000, lambda: setattr(loop, "backlog_bytes", 0))
     loop.run(lambda: not loop.backlog_bytes)
     assert loop.deferred == [wait_for_more]
+
+
+def test_a_pause_of_this_process_is_noted_as_lag_though_no_read_was_late(loop):
+    noted, over = [], []
+    loop.call_at(time.monotonic_ns() + 1_000_000, lambda: time.sleep(0.06))
+    loop.call_at(time.monotonic_ns() + 30_000_000, lambda: over.append(True))
+    loop.run(lambda: over, lambda name, _, value: noted.append((name, value)))
+    assert max(value for name, value in noted if name == "client_lag_ms") >= 60

@@ -2,8 +2,10 @@ import itertools
 
 import pytest
 
+from profile_generation.analysis.advice import stall_remedy
 from profile_generation.report.findings import findings
 from profile_generation.report.sections import explain
+from profile_generation.report.table import ABSENT
 from profile_generation.store.schema.run import Notice
 from tests.support.recordings import recording, request
 from tests.support.saved_runs import add_point, new_run
@@ -132,3 +134,16 @@ def test_stalls_that_cost_little_time_are_shown_if_they_set_the_p99(tmp_path, ev
     assert (point.metrics.itl_ms.p99 == 30) == shown
     assert any(each.startswith("Stalls") for each in sentences(run)) == shown
     assert explain.tables(run)[0].detail != shown
+
+
+def test_a_stall_s_cause_has_its_remedy_and_one_that_was_not_observed_is_never_zero(tmp_path):
+    stream = request(0, [*range(10, 1001, 10), *range(1510, 2000, 10)])
+    run = new_run(tmp_path)
+    point = add_point(run, [(recording(stream, request(995, [1510])), None)])
+    cells = {column.name: column.value(point) for column in explain.COLUMNS}
+    assert (cells["stall_prefill_share"], cells["stall_unexplained_share"]) == (1, 0)
+    assert cells["stall_kv_cache_share"] is cells["stall_client_lag_share"] is None
+    table = explain.tables(run)[0]
+    assert table.rows[0][-6:] == ["100%", *[ABSENT] * 4, "0%"]
+    assert any("KV cache: the engine reports neither" in note for note in table.notes)
+    assert any(stall_remedy(point, "prefill")[1:] in each for each in sentences(run))

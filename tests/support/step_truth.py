@@ -31,6 +31,15 @@ def true_lost_ms(steps, cost):
     return lost_ms
 
 
+def share_error(attribution, truth_ms):
+    """The most by which a cause's share is off. A stall that the machine added counts against it."""
+    lost_ns = attribution.gaps.lost_ns.sum()
+    return max(
+        abs(taken_ns.sum() / lost_ns - truth_ms.get(cause, 0) / sum(truth_ms.values()))
+        for cause, taken_ns in attribution.lost_ns.items()
+    )
+
+
 def _token_steps(steps):
     """For each request, the steps that gave it a token. SGLang also samples at a prompt's earlier pieces."""
     found, reading = defaultdict(list), set()

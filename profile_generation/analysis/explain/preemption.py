@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from profile_generation.analysis.explain.candidate_causes import kv_usage
 from profile_generation.analysis.explain.gaps import Gaps
 from profile_generation.analysis.latency import generating_ns
 from profile_generation.store.recording import Floats, Ints, Mask
 
-#: The longest silences decide whether an engine without a counter evicts.
-_EXAMINED = 64
+#: An engine without a counter evicts if, of this many of its longest silences, this share bears the marks.
+_EXAMINED, _MARKED_SHARE = 64, 0.75
+#: A KV cache that never read this full evicted nobody.
+_ROOMY = 0.5
 
 
 def counted(gaps: Gaps) -> bool:
@@ -26,10 +29,12 @@ def evictions(gaps: Gaps, left_ns: Floats) -> Mask:
         return _foremost(gaps.request, times, left_ns, passed_over)
     if counted(gaps):
         times_ns, counts = gaps.recording.readings("preemptions_total")
-        # A server may publish an eviction only once the request has resumed, or ended.
-        before = np.maximum(np.searchsorted(times_ns, gaps.begin_ns) - 1, 0)
-        possible = passed_over & (counts[-1] > counts[before])
-        return _foremost(np.zeros_like(gaps.request), possible * (counts[-1] - counts[0]), left_ns, possible)
+        before = counts[np.maximum(np.searchsorted(times_ns, gaps.begin_ns) - 1, 0)]
+        after = counts.take(np.searchsorted(times_ns, gaps.end_ns), mode="clip")
+        # A server may publish an eviction late, so for a silence any later rise will do.
+        possible = np.where(passed_over, counts[-1], after) > before
+        everyone = np.zeros_like(gaps.request)
+        return _foremost(everyone, possible * (counts[-1] - counts[0]), left_ns, passed_over)
     return passed_over & _look_evicted(gaps, np.flatnonzero(passed_over))
 
 
@@ -56,12 +61,13 @@ def _foremost(group: Ints, count: Floats, left_ns: Floats, preferred: Mask) -> M
 
 
 def _look_evicted(gaps: Gaps, silences: Ints) -> bool:
-    """Whether most of the silent time bears the marks of an eviction.
+    """Whether the silent time bears the marks of an eviction.
 
     A stall of one replica among several leaves the others streaming too. But an evicted request resumes only
     once another has left room, and it was in step with those that go on, or was the newest of them.
     """
-    if not len(silences):
+    usage = kv_usage(gaps.recording)
+    if not len(silences) or (usage and usage[1].max() < _ROOMY):
         return False
     silences = silences[np.argsort(gaps.lost_ns[silences])[-_EXAMINED:]]
     first_ns, last_ns = generating_ns(gaps.recording, gaps.decoding)
@@ -76,7 +82,7 @@ def _look_evicted(gaps: Gaps, silences: Ints) -> bool:
         ]
         with_it -= np.count_nonzero(silent & (abs(gaps.begin_ns - begin_ns) <= step_ns // 8))
         own_first_ns = first_ns[np.searchsorted(gaps.decoding, gaps.request[gap])]
-        is_newest = (first_ns[going_on] <= own_first_ns + step_ns).all()
+        is_newest = going_on.any() and (first_ns[going_on] <= own_first_ns + step_ns).all()
         if (is_newest or 2 * with_it > going_on.sum()) and ((last_ns > now_ns) & (last_ns < end_ns)).any():
             marked_ns += gaps.lost_ns[gap]
-    return bool(2 * marked_ns > gaps.lost_ns[silences].sum())
+    return bool(marked_ns > _MARKED_SHARE * gaps.lost_ns[silences].sum())

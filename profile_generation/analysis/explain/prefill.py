@@ -123,6 +123,7 @@ def _beats_control(gaps: Gaps, read: Prefills, left_ns: Floats) -> bool:
         return below / (2 * _CONTROLS)
 
     spread, open_ = rank(control).std(), left_ns > 0
+    controls = len(np.unique(control_ns // max(step_ns, 1)))
     for end_ns in (gaps.end_ns[open_], gaps.stretch_end_ns[open_]):
         # The sessions of one batch stall together, which is one observation.
         _, one, stall = np.unique(end_ns // max(step_ns, 1), return_index=True, return_inverse=True)
@@ -130,7 +131,7 @@ def _beats_control(gaps: Gaps, read: Prefills, left_ns: Floats) -> bool:
         for steps in (0, -1, 1):
             ranks = rank(tokens_at(end_ns[one] + steps * step_ns))
             for weights in (np.ones(len(one)), np.bincount(stall, left_ns[open_])):
-                error = spread * np.linalg.norm(weights) / weights.sum()
+                error = spread * np.sqrt((weights**2).sum() / weights.sum() ** 2 + 1 / controls)
                 if np.average(ranks, weights=weights) > min(_LEAST_RANK, 0.5 + _LEAST_ERRORS * error + 1e-9):
                     return True
     return False

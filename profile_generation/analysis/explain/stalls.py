@@ -71,15 +71,16 @@ def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:
         lost_ns["unexplained"] -= taken_ns
 
     take("host", paused_ns(gaps, *recording.readings("gc_pause_ms")))
-    take("client_lag", delayed_ns(gaps, *recording.readings("client_lag_ms")))
+    # A client that was kept from a CPU lags too, and that part is the host's.
+    held_ns = delayed_ns(gaps, *delays) if (delays := host.held_up(samples)) else np.zeros_like(gaps.lost_ns)
+    take("client_lag", np.maximum(delayed_ns(gaps, *recording.readings("client_lag_ms")) - held_ns, 0))
     evicted = preemption.evictions(gaps, left_ns)
     take("kv_cache", left_ns * evicted)
     read = prefills(gaps, evicted)
     reading_ns, decided = prefill_ns(gaps, read, left_ns)
     take("prefill", reading_ns)
     # These follow prefill: an engine may block the loop to read a prompt, and idle threads wait for a CPU too.
-    if delays := host.held_up(samples):
-        take("host", delayed_ns(gaps, *delays))
+    take("host", held_ns)
     take("client_lag", paused_ns(gaps, *recording.readings("loop_lag_ms")))
     full = None if preemption.counted(gaps) else cache_full(recording)
     for cause, spans in (("gpu_throttling", gpu_throttled(samples)), ("kv_cache", full)):

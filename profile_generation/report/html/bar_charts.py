@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json
-from profile_generation.report.sections.explain import CAUSE_NAMES, INFERRED, stalls_of
+from profile_generation.report.sections.explain import CAUSE_NAMES, INFERRED, cause_share, stalls_of
 from profile_generation.report.table import GIB, label
 from profile_generation.store.schema.run import Point
 
@@ -36,9 +36,9 @@ def stall_charts(points: Sequence[Point]) -> list[Chart]:
     stacks: list[Stack] = []
     for point in points:
         if stalls := stalls_of(point):
-            scale = 100 * stalls.share_of_decode / (stalls.lost_ms or 1)
-            parts = {name: (stalls.lost_ms_by_cause.get(c) or 0) * scale for c, name in CAUSE_NAMES.items()}
-            stacks.append((point, parts))
+            shares = {name: cause_share(point, cause) for cause, name in CAUSE_NAMES.items()}
+            scale = 100 * stalls.share_of_decode
+            stacks.append((point, {name: share and share * scale for name, share in shares.items()}))
     title, measure = "Stalls by cause", "decode time lost in slow gaps"
     return _chart("stalls", title, INFERRED, stacks, _CAUSE_COLOURS, measure, "%")
 
