@@ -20,7 +20,7 @@ CASES = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--trials", type=int, default=300)
     trials = parser.parse_args().trials
     print(f"{trials} trials each; 20 points, 5 repeats, 1% noise")
     for name, setup in SETUPS.items():
