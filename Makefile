@@ -1,7 +1,8 @@
 # Each target builds the environment that it needs. Those with transformers need Python 3.11, the others 3.10.
 PYTHON ?= python3
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-TEST_JOBS ?= 2
+# One more than two cores, since many tests wait for a simulated step, a timeout or Ray.
+TEST_JOBS ?= 3
 # For gpu-check: other interpreters whose engines to check, and a model in place of its own.
 ENGINE_PYTHONS ?=
 CHECK_MODEL ?=
@@ -36,6 +37,8 @@ clean:
 .venv-demo/ready: EXTRAS = transformers
 .venv-quick/ready: EXTRAS = test
 .venv/ready: EXTRAS = transformers,ray,dev
+# Compiling every module takes longer than installing it. The tests compile the few that they import.
+.venv/ready: export PIP_COMPILE = 0
 .venv-demo/ready .venv/ready: OLDEST_MINOR = 11
 OLDEST_MINOR = 10
 %/ready: pyproject.toml scripts/install_torch.sh profile_generation/client/transport/_reader.c

@@ -211,7 +211,11 @@ def test_transformers_allocates_what_was_predicted(tmp_path, name):
 @pytest.mark.extras
 @pytest.mark.parametrize(
     ("name", "version"),
-    [("tiny", "0.10.1"), ("tiny", "0.18.0"), pytest.param("demo", "0.18.0", marks=pytest.mark.all_releases)],
+    [
+        pytest.param("tiny", "0.10.1", marks=pytest.mark.all_releases),
+        ("tiny", "0.18.0"),
+        pytest.param("demo", "0.18.0", marks=pytest.mark.all_releases),
+    ],
 )
 def test_lmdeploy_allocates_what_was_predicted(tmp_path, name, version):
     from huggingface_hub import snapshot_download

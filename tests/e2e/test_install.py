@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.support.command import ROOT
-from tests.support.lmdeploy_envs import each_release, release_folder
+from tests.support.lmdeploy_envs import USUAL_RELEASES, each_release, release_folder
 
 pytestmark = pytest.mark.extras
 
@@ -99,7 +99,7 @@ def test_installing_moves_no_package_and_works_on_the_old_ones(beside_old_packag
     assert "no detectable change" in run(program, "compare", "run", "run", cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize("version", each_release())
+@pytest.mark.parametrize("version", each_release(USUAL_RELEASES))
 def test_what_we_install_meets_lmdeploys_pins(beside_old_packages, version):
     (lmdeploy,) = importlib.metadata.distributions(path=[str(release_folder(version))])
     installed = versions_in(beside_old_packages[0])

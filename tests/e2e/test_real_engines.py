@@ -5,7 +5,7 @@ import pytest
 from profile_generation.checkpoint.tokenizer import load_tokenizer
 from tests.support.command import ROOT, cli, measure
 from tests.support.llama_server import MODEL, llama_server
-from tests.support.lmdeploy_envs import release
+from tests.support.lmdeploy_envs import SMALL_FLAGS, release
 from tests.support.tiny_model import tiny_model
 from tests.support.traffic import PAIRS, sharegpt
 
@@ -19,7 +19,7 @@ def engine(request):
         yield [tiny_model(), "--backend", "transformers"], {}
     elif request.param == "lmdeploy":
         python, env = release("0.18.0")
-        yield [tiny_model(), "--backend", "pytorch", "--python", python], env
+        yield [tiny_model(), "--backend", "pytorch", "--python", python, *SMALL_FLAGS], env
     else:
         with llama_server() as url:
             yield [MODEL, "--url", url, "--tokenizer", tiny_model()], {}

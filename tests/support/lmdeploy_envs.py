@@ -14,8 +14,12 @@ import pytest
 from tests.support.environments import interpreter, package_folder
 
 RELEASES = ("0.3.0", "0.4.2", "0.6.5", "0.7.3", "0.10.1", "0.10.2", "0.12.3", "0.18.0")
-#: Those that `make test` covers.
-USUAL_RELEASES = ("0.4.2", "0.10.1", "0.18.0")
+NEWEST = RELEASES[-1]
+#: Those on which `make test` runs both engines.
+USUAL_RELEASES = ("0.4.2", "0.10.1", NEWEST)
+#: Engine options. The PyTorch engine's default warm-up pass and pool take the CPU many seconds.
+SMALL = {"max_prefill_token_num": 256, "num_gpu_blocks": 64}
+SMALL_FLAGS = [f"--engine-option={name}={value}" for name, value in SMALL.items()]
 #: The least duration of an engine step under the shim.
 STEP_MS = 20
 
@@ -29,10 +33,9 @@ _OLD_TRANSFORMERS = ("transformers==4.41.2", "sentencepiece")
 _ANY_WHEEL = ("--no-deps", "--only-binary=:all:", "--python-version=3.11")
 
 
-def each_release():
-    """For `pytest.mark.parametrize`."""
-    marks = {version: () if version in USUAL_RELEASES else pytest.mark.all_releases for version in RELEASES}
-    return [pytest.param(version, marks=marks[version]) for version in RELEASES]
+def each_release(usual=(NEWEST,), among=RELEASES):
+    """For `pytest.mark.parametrize`. `make test` runs the `usual` ones, and `make test-releases` the rest."""
+    return [pytest.param(each, marks=() if each in usual else pytest.mark.all_releases) for each in among]
 
 
 def since(version, first):

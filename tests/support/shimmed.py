@@ -17,7 +17,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from tests.support.command import CACHE, environment
+from tests.support.command import environment
 from tests.support.environments import built_once, interpreter, package_folder
 from tests.support.namespace import Namespace
 from tests.support.tiny_model import tiny_model
@@ -38,7 +38,6 @@ VARIABLES = {
     "SGLANG_EXTERNAL_MODEL_PACKAGE": "llama_only",
     # A start is nearly all imports. These spare it a second round of them, and compiling them every time.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-    "PYTHONPYCACHEPREFIX": str(CACHE.resolve() / "bytecode"),
     "PYTHONDONTWRITEBYTECODE": "",
 }
 

@@ -15,14 +15,20 @@ from profile_generation.settings.settings import make_settings
 from profile_generation.store.recording import load_recording
 from profile_generation.supervise.worker_process import WorkerFailed, WorkerProcess
 from tests.support.command import measure
-from tests.support.lmdeploy_envs import STEP_MS, each_release, release, since
+from tests.support.lmdeploy_envs import (
+    SMALL,
+    SMALL_FLAGS,
+    STEP_MS,
+    USUAL_RELEASES,
+    each_release,
+    release,
+    since,
+)
 from tests.support.tiny_model import HIDDEN, INNER, LAYERS, VOCAB, tiny_model
 
 pytestmark = pytest.mark.extras
 
-CONTEXT, BLOCKS = 1024, 64
-#: The default warm-up pass and pool take the CPU many seconds.
-SMALL = {"max_prefill_token_num": 256, "num_gpu_blocks": BLOCKS}
+CONTEXT, BLOCKS = 1024, SMALL["num_gpu_blocks"]
 KV_BYTES_PER_TOKEN = 2 * LAYERS * HIDDEN * 2
 WEIGHTS_BYTES = 2 * (2 * VOCAB * HIDDEN + HIDDEN + LAYERS * (4 * HIDDEN + 3 * INNER + 2) * HIDDEN)
 
@@ -60,7 +66,7 @@ def values(series, name):
 
 
 @pytest.mark.parametrize("backend", ["turbomind", "pytorch"])
-@pytest.mark.parametrize("version", each_release())
+@pytest.mark.parametrize("version", each_release(USUAL_RELEASES))
 def test_a_release_streams_cancels_and_fails_by_name(tmp_path, version, backend):
     pytorch = backend == "pytorch"
     surplus = int(not pytorch and not since(version, "0.12.0"))
@@ -179,9 +185,8 @@ def test_token_latency_is_the_step_time_where_yields_hold_many_tokens(tmp_path):
     """0.10.1 delivers half of its tokens in lumps, for which upstream's script reports a median of 0."""
     python, env = release("0.10.1")
     env["CPU_SHIM_STEP_LOG"] = str(tmp_path / "steps")
-    small = [f"--engine-option={name}={value}" for name, value in SMALL.items()]
-    grid = ["-c", 2, "-pt", 32, "-ct", 49, "--rope-scaling-factor", 2, "--max-batch-size", 1]
-    done = measure(tmp_path, tiny_model(), "--backend", "pytorch", "--python", python, *grid, *small, env=env)
+    grid = ["-c", 2, "-pt", 32, "-ct", 49, "--rope-scaling-factor", 2, "--max-batch-size", 1, *SMALL_FLAGS]
+    done = measure(tmp_path, tiny_model(), "--backend", "pytorch", "--python", python, *grid, env=env)
     assert done.status == 0, done.output
     (point,) = done.points
     metrics = point["metrics"]

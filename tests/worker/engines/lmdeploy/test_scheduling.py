@@ -57,7 +57,7 @@ def test_a_run_that_needs_more_gets_it_and_says_so(tmp_path):
     assert "Warm-up" not in (tmp_path / "engine.log").read_text()
 
 
-@pytest.mark.parametrize("version", ["0.10.1", "0.18.0"])
+@pytest.mark.parametrize("version", each_release(among=("0.10.1", "0.18.0")))
 def test_turbomind_counts_the_requests_beyond_its_batch_as_waiting(tmp_path, version):
     with worker(tmp_path, version, "turbomind", max_batch_size=2) as session:
         session.start()
