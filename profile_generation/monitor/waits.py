@@ -13,7 +13,7 @@ from profile_generation.system.scheduler import TICK_NS, CpuTimes, ThreadTimes
 from profile_generation.system.tree import Members
 
 #: The share of a core that the sampling may take. With many threads it is done less often.
-COST_SHARE = 0.01
+COST_SHARE = 0.02
 _NS_PER_MS = 1e6
 
 
@@ -103,10 +103,10 @@ class WaitSampler:
             return {}
         cpus, groups = scheduler.cpu_times(), {name: each.living for name, each in self._groups.items()}
         # The profiler's own processes are no neighbours.
-        pids = {os.getpid(), os.getppid()}.union(*groups.values())
+        members = frozenset().union(*groups.values())
         processes = {
-            pid: _Process(run_ns, scheduler.thread_times(pid))
-            for pid in pids
+            pid: _Process(run_ns, scheduler.thread_times(pid) if pid in members else {})
+            for pid in members | {os.getpid(), os.getppid()}
             if (run_ns := scheduler.process_run_ns(pid)) is not None
         }
         if self._sampled_ns:

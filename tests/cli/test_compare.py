@@ -193,8 +193,8 @@ def test_unlike_runs_are_listed_first_and_never_pass_a_gate(compare):
 def test_a_busy_host_in_either_run_makes_the_comparison_unfair(compare, busy):
     a, b = point(), point()
     a.warnings, b.warnings = ([Notice("host_busy", "")] if name in busy else [] for name in "ab")
-    found = compare(run_of(a), run_of(b), "--fail-if-worse", "5%")
-    assert ([each["what"] for each in found.json["unfair"]], found.status) == (["disturbances"], 2)
+    (unfair,) = compare(run_of(a), run_of(b)).json["unfair"]
+    assert [unfair[name] for name in "ab"] == ["host_busy" if name in busy else "none" for name in "ab"]
 
 
 def test_engine_versions_and_resolved_settings_are_listed_but_a_pools_jitter_is_not():
