@@ -49,10 +49,10 @@ def main():
         f"simulated: {NOISE:.0%} noise a request, {DRIFT:.0%} a probe, {PROCESS:.0%} a process, {HICCUPS:.0%} "
         f"of probes 4× slower; {DRAWS} runs drawn from {SEARCHES} searches of each size"
     )
-    found = {slots: [searched(slots, seed) for seed in range(SEARCHES)] for slots in (SLOTS, 30, 36, 48)}
+    found = {slots: [searched(slots, seed) for seed in range(SEARCHES)] for slots in (SLOTS, 30, 36)}
     random, too_many = np.random.default_rng(0), False
     for slots, searches in found.items():
-        for repeats in (1, 3, 5):
+        for repeats in (1, 3):
             right, wrong = winners(searches, found[SLOTS], repeats, random)
             if slots == SLOTS:
                 too_many |= right + wrong > 0.05

@@ -14,6 +14,8 @@ from profile_generation.store.schema.traffic import Capacity
 from profile_generation.workload.probes import Probes
 from profile_generation.workload.spec import PointSpec
 
+_MOST_TRIES = 2
+
 
 def is_settled_miss(point: Point) -> bool:
     """Whether a saved probe's failure is an answer about its load. A crash or a hang may have had any cause."""
@@ -39,26 +41,36 @@ def settled(spec: PointSpec, probes: Probes, measure: Callable[[PointSpec], Poin
 def find_answer(
     settings: Settings, probes: Probes, measure: Callable[[PointSpec], Point], checks_above: bool
 ) -> Capacity:
-    """The capacity with its ceiling. If it `checks_above`, one more probe may bring that as low as it can be."""
+    """The capacity with its ceiling. If it `checks_above`, one more probe may bring that as low as it can be.
+    Should that probe pass, a miss was bad luck, and the search runs once more."""
     points: list[Point] = []
 
     def noting(spec: PointSpec) -> Point:
         points.append(measure(spec))
         return points[-1]
 
-    capacity = find_capacity(settings, probes, noting)
-    lowest = clearly_above(capacity.load, capacity.rate is not None)
-    if checks_above and capacity.outcome == "found" and (ceiling(points) or math.inf) > lowest:
-        rate, e2e_s = min(lowest, settings.max_rate), (points[-1].metrics.e2e_ms.mean or 0) / 1e3
-        if capacity.replay_speed:
-            spec = probes.at_speed(rounded(capacity.replay_speed * rate / capacity.load))
-        elif capacity.rate:
-            spec = probes.at_rate(rounded(rate), e2e_s)
-        else:
-            spec = probes.at_concurrency(min(int(lowest), settings.max_concurrency))
-        settled(spec, probes, noting)
+    for _ in range(_MOST_TRIES):
+        capacity = find_capacity(settings, probes, noting)
+        above = _probe_above(settings, probes, capacity, points) if checks_above else None
+        if above is None or why_missed(settled(above, probes, noting)):
+            break
     capacity.ceiling = ceiling(points)
     return capacity
+
+
+def _probe_above(
+    settings: Settings, probes: Probes, found: Capacity, points: list[Point]
+) -> PointSpec | None:
+    """A probe clearly above the answer, unless two have missed by that load."""
+    load = clearly_above(found.load, found.rate is not None)
+    if found.outcome != "found" or (ceiling(points) or math.inf) <= load:
+        return None
+    if found.rate is None:
+        return probes.at_concurrency(min(int(load), settings.max_concurrency))
+    rate = min(load, settings.max_rate)
+    if found.replay_speed:
+        return probes.at_speed(rounded(found.replay_speed * rate / found.rate))
+    return probes.at_rate(rounded(rate), (points[-1].metrics.e2e_ms.mean or 0) / 1e3)
 
 
 def find_capacity(settings: Settings, probes: Probes, measure: Callable[[PointSpec], Point]) -> Capacity:

@@ -72,7 +72,7 @@ def test_one_unlucky_probe_does_not_make_a_winner():
             return super().measure(spec)
 
     unlucky = searched("unlucky", Unlucky(24))
-    assert unlucky.concurrency == 7
+    assert unlucky.concurrency == 24
     assert "No winner" in verdict(unlucky, searched("lucky", Queue(24)))
 
 

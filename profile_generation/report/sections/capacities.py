@@ -89,7 +89,7 @@ def _limit(capacity: Capacity) -> str:
 def replicas_cell(capacity: Capacity) -> str:
     if capacity.replicas is None:
         return ABSENT
-    sign = "≤" if capacity.outcome == "upper_bound" else "" if capacity.rate else "~"
+    sign = "~" if capacity.rate is None else "≤" if capacity.outcome == "upper_bound" else ""
     return f"{sign}{capacity.replicas:,}"
 
 
