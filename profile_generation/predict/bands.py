@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from profile_generation.predict.load import Load
 from profile_generation.predict.model import Model
-from profile_generation.predict.outcome import FIGURES, Outcome
+from profile_generation.predict.outcome import FIGURES, Outcome, percentile_in
 from profile_generation.predict.prediction import Estimate, Prediction, Reason
 from profile_generation.predict.reach import beyond, place, unknowable
 from profile_generation.predict.simulate import simulate
@@ -70,7 +72,8 @@ def judge(model: Model, trial: Trial, figures: Sequence[str]) -> Prediction:
     doublings = sum(abs(math.log2(factor)) for factor in outside.values())
     places = np.array([place(each.load, each.measured.in_flight) for each in model.points])
     offsets = places - place(trial.load, trial.in_flight)
-    found = {name: _estimate(model, trial, name, offsets, doublings) for name in figures}
+    estimate = functools.cache(lambda name: _estimate(model, trial, name, offsets, doublings))
+    found = {name: _in_order(name, figures, estimate) for name in figures}
     absent: dict[str, Reason] = {name: "no_sample" for name, each in found.items() if each is None}
     peaks = {"max_sequences": "sequences", "cache_size": "context_tokens"}
     return Prediction(
@@ -91,6 +94,19 @@ def judge(model: Model, trial: Trial, figures: Sequence[str]) -> Prediction:
         in_flight=trial.in_flight,
         duration_s=float(np.mean([each.duration_s for each in runs])),
     )
+
+
+def _in_order(
+    name: str, figures: Sequence[str], estimate: Callable[[str], Estimate | None]
+) -> Estimate | None:
+    """Each figure has its own correction, which must not take a percentile below a lower one."""
+    metric, percent = name.partition(".")[0], percentile_in(name)
+    if percent is None:
+        return estimate(name)
+    related = {f"{metric}.p50", *(each for each in figures if each.startswith(f"{metric}."))}
+    lower = [estimate(each) for each in related if (percentile_in(each) or math.inf) <= percent]
+    bounds = [dataclasses.astuple(each) for each in lower if each]
+    return Estimate(*map(max, zip(*bounds))) if bounds else None
 
 
 def _estimate(model: Model, trial: Trial, name: str, offsets: Floats, doublings: float) -> Estimate | None:

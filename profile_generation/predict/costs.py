@@ -14,11 +14,14 @@ from profile_generation.store.recording import Floats
 
 _PLAIN = ("step", "sequence", "context_token", "prefill", "prompt_token", "request")
 #: Each of these is taken only if it explains something. One that fitted noise would spoil other lengths.
-_OPTIONAL = ("prompt", "attention", "padded_context_token", "padded_token", "padded_square", *KNEES)
+_OPTIONAL = (
+    *("prompt", "attention", "padded_context_token", "padded_token", "padded_square", *KNEES),
+    *("join_sequence", "join_token", "leave_sequence", "leave_token"),
+)
 _TERMS = (*_PLAIN, *_OPTIONAL)
-_LEAST_GAIN = 0.02
+_LEAST_GAIN = 0.03
 #: A relative error above this counts in proportion, not squared, so that a freeze does not bend the fit.
-_OUTLIER = 0.15
+_OUTLIER = 0.3
 _ROUNDS = 4
 #: The weight of the first steps of a burst, whose time includes the server's taking in all its requests.
 _BURST_TRUST = 0.05
@@ -97,12 +100,16 @@ def fit_costs(all_steps: Sequence[Steps], choose_terms: bool = True) -> CostFit 
     if choose_terms:
         # Drop optional terms, the least useful first, while the fit stays nearly as good as with all.
         allowed = rows.loss(values) * (1 + _LEAST_GAIN) + 1e-6
-        while optional := [each for each in columns if each >= len(_PLAIN) and values[each]]:
-            columns = [*range(len(_PLAIN)), *optional]
-            trials = [rows.solve([c for c in columns if c != each], values, rounds=2) for each in optional]
-            if rows.loss(best := min(trials, key=rows.loss)) > allowed:
-                break
-            values = best
+
+        def without(term: int) -> Floats:
+            return rows.solve([each for each in columns if each != term], values, rounds=1)
+
+        columns = [each for each in columns if each < len(_PLAIN) or values[each]]
+        for term in sorted(columns[len(_PLAIN) :], key=lambda each: rows.loss(without(each))):
+            if rows.loss(trial := without(term)) <= allowed:
+                values = trial
+                columns.remove(term)
+        values = rows.solve(columns, values, rounds=2)
     single = _rows(all_steps, designs, join=False)
     errors = single.errors(values)
     return CostFit(_costs(values), single.loss(values), len(errors), float(np.median(errors)))

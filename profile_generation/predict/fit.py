@@ -17,6 +17,7 @@ from profile_generation.errors import UsageError
 from profile_generation.predict import rules
 from profile_generation.predict.costs import CostFit, fit_costs
 from profile_generation.predict.events import Events, events_of, lengths_of, tokens_per_step
+from profile_generation.predict.limits import most_sequences
 from profile_generation.predict.load import Lengths, Load
 from profile_generation.predict.model import Engine, FittedPoint, Model, Scheduler, Source
 from profile_generation.predict.outcome import FIGURES, measured_outcome
@@ -147,6 +148,7 @@ def _pooled(parts: Sequence[Lengths]) -> Lengths:
 def _reported(run: Run, used: Sequence[tuple[Point, Recording]]) -> dict[str, Any]:
     """What the engine said of its limits. One that differs between points was sized for each, and is no limit."""
     said: dict[str, set[Any]] = {}
+    highest = max(point.concurrency or 0 for point in run.points)
     for point, r in used:
         settings = point.engine.settings if point.engine else {}
         shared = backend_of(point.backend).comparable(settings) if settings else {}
@@ -157,7 +159,8 @@ def _reported(run: Run, used: Sequence[tuple[Point, Recording]]) -> dict[str, An
             "cache_size": int(r.readings("kv_capacity_tokens")[1].max(initial=0)) or None,
             "block_tokens": int(r.readings("kv_block_tokens")[1].max(initial=0)) or None,
         }
-        if values["max_sequences"] == point.concurrency and "max_batch_size" not in (
+        # Unless the user sets it, the batch size is made to fit the run, and would grow with the load.
+        if values["max_sequences"] == highest and "max_batch_size" not in (
             *run.given,
             *point.varied,
         ):
@@ -180,7 +183,7 @@ def _cost_fit(all_events: Sequence[Events], mixed: bool, budget: int | None, cho
 def _token_budgets(all_events: Sequence[Events], mixed: bool) -> list[int | None]:
     """None, and the budget that best explains the steps' times if it does so better. Replays decide between them."""
     most = max(rebuild(each, mixed, None).prefill_work[:, 1].max(initial=0) for each in all_events)
-    least = max(rules.most_sequences(all_events) if mixed else 0, _LEAST_BUDGET - 1)
+    least = max(most_sequences(all_events) if mixed else 0, _LEAST_BUDGET - 1)
 
     @functools.cache
     def loss(budget: int | None) -> float:

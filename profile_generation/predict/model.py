@@ -39,6 +39,12 @@ class Costs:
     #: For each of prompts × longest, and of prompts × longest².
     padded_token: float = 0.0
     padded_square: float = 0.0
+    #: Rebuilding the batch after requests joined it, and after some left: for each sequence, and for each of
+    #: batch × longest.
+    join_sequence: float = 0.0
+    join_token: float = 0.0
+    leave_sequence: float = 0.0
+    leave_token: float = 0.0
     #: Outside the steps: from the send to the engine's queue, and from a step back to the client.
     request: float = 0.0
 
@@ -46,6 +52,12 @@ class Costs:
         """A step's decoding, without `step`."""
         per_sequence = self.sequence + self.padded_context_token * longest
         return per_sequence * sequences + self.context_token * context
+
+    def join_ms(self, sequences: Any, longest: Any) -> Any:
+        return (self.join_sequence + self.join_token * longest) * sequences
+
+    def leave_ms(self, sequences: Any, longest: Any) -> Any:
+        return (self.leave_sequence + self.leave_token * longest) * sequences
 
     def prefill_ms(self, prompts: Any, tokens: Any, attended: Any, longest: Any) -> Any:
         """A step's prompts, without `step`."""

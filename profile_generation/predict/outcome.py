@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -37,13 +38,23 @@ class Outcome:
         """Such as "ttft.p95" or "output_tok_per_s". None without a sample."""
         if name in RATES:
             return self.rates.get(name)
-        metric, _, statistic = name.partition(".")
-        values = self.samples_ms[metric]
+        values = self._sorted_ms[name.partition(".")[0]]
         if not len(values):
             return None
-        if statistic == "mean":
+        if (percent := percentile_in(name)) is None:
             return float(values.mean())
-        return float(np.percentile(values, 100 if statistic == "max" else float(statistic[1:])))
+        below, share = divmod((len(values) - 1) * percent / 100, 1)
+        return float(np.interp(share, (0, 1), values[[int(below), min(int(below) + 1, len(values) - 1)]]))
+
+    @cached_property
+    def _sorted_ms(self) -> dict[str, Floats]:
+        return {name: np.sort(values) for name, values in self.samples_ms.items()}
+
+
+def percentile_in(name: str) -> float | None:
+    """95 for "ttft.p95". None for a mean or a rate."""
+    statistic = name.partition(".")[2]
+    return 100.0 if statistic == "max" else float(statistic[1:]) if statistic.startswith("p") else None
 
 
 def rates_of(requests: int, prompt_tokens: int, output_tokens: int, duration_s: float) -> dict[str, float]:

@@ -40,6 +40,7 @@ class SimulatedEngine:
 
     def __init__(self, engine: Engine) -> None:
         self.costs, self.rules = engine.costs, engine.scheduler
+        self._rebuilds = bool(self.costs.join_ms(1, 1) or self.costs.leave_ms(1, 1))
         self.now_ms = 0.0
         #: The next step can take the requests that were queued by this time.
         self.planned_ms = 0.0
@@ -73,11 +74,12 @@ class SimulatedEngine:
         free_steps = self._make_room()
         prefilled, step_ms = self._prefill() if self.partial or self.waiting else ([], None)
         steps, decodes = 1, bool(self.decoding) and (rules.mixed or step_ms is None)
+        rebuild_ms = self._rebuild_ms(decodes) if self._rebuilds else 0.0
         if step_ms is None:
             if not decodes:  # nothing fitted beside the requests that had just ended
                 self._ended, self._full, self.planned_ms = [], False, self.now_ms
                 return []
-            if not (self._joined or (self.waiting and not self._full)):
+            if not (self._joined or rebuild_ms or (self.waiting and not self._full)):
                 steps = min(self.decoding[0].last_step - self._step, free_steps)
             if steps > 1 and not self._full:
                 slowest_ms = costs.step + self._decode_ms(steps)
@@ -85,6 +87,7 @@ class SimulatedEngine:
             step_ms = costs.step + self._decode_ms((steps - 1) / 2)
         elif rules.mixed:
             step_ms += costs.step + (self._decode_ms(0) if decodes else 0)
+        step_ms += rebuild_ms
         self.now_ms += steps * step_ms
         self._ended = []
         if decodes:
@@ -100,10 +103,22 @@ class SimulatedEngine:
     def _context(self) -> int:
         return self._held_at_step_0 + len(self.decoding) * self._step
 
+    def _longest(self) -> int:
+        self.effort += len(self.decoding) // 16
+        return max([each.held_at_step_0 for each in self.decoding], default=0) + self._step
+
+    def _rebuild_ms(self, decodes: bool) -> float:
+        costs, count = self.costs, len(self.decoding)
+        joins = decodes and 0 < len(self._joined) < count
+        if not (joins or self._ended):
+            return 0.0
+        longest = self._longest() if costs.join_token or costs.leave_token else 0
+        cost_ms: float = costs.join_ms(count, longest) if joins else 0.0
+        return cost_ms + (costs.leave_ms(count, longest) if self._ended else 0.0)
+
     def _decode_ms(self, steps_on: float) -> float:
-        count, longest = len(self.decoding), 0.0
-        if self.costs.padded_context_token:
-            longest = max([each.held_at_step_0 for each in self.decoding]) + self._step + steps_on
+        count = len(self.decoding)
+        longest = self._longest() + steps_on if self.costs.padded_context_token else 0
         cost_ms: float = self.costs.decode_ms(count, self._context() + count * steps_on, longest)
         return cost_ms
 

@@ -6,20 +6,20 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
 
 from profile_generation.predict import rules
 from profile_generation.predict.events import Events
+from profile_generation.predict.limits import limited
 from profile_generation.predict.load import Load
-from profile_generation.predict.model import CacheRule, Engine
+from profile_generation.predict.model import Engine
 from profile_generation.predict.outcome import FIGURES, Outcome
 from profile_generation.predict.simulate import simulate
 from profile_generation.store.recording import Mask
 
 _SCORED = (*FIGURES, "ttft.mean", "ttft.p75", "tpot.p90")
 _INTAKES_MS = (0.1, 2.0)
-#: A limit that the engine did not report is believed if it takes this much off the summed error of the points.
-_CLEAR_GAIN = 0.04
+#: By this much a change that does no harm may raise the summed error of the points.
+_NOISE = 0.03
 #: Rules whose summed errors are this close cannot be told apart.
 _TIE = 0.01
 
@@ -65,13 +65,11 @@ class Search:
         found = []
         for engine in starts:
             engine = min(self._admissions(engine), key=self.error)
-            if "cache_size" in self._reported:
-                engine = min(self._caches(engine), key=self.error)
-            if rules.kept_waiting(self._events, engine):
-                engine = min(self._admissions(self._with_limits(engine)), key=self.error)
+            engine = min(self._cache_rules(engine), key=self.error)
+            engine = min(self._admissions(self._with_limits(engine)), key=self.error)
             intakes = [dataclasses.replace(engine, intake_ms=each) for each in _INTAKES_MS]
             engine = min(intakes, key=self.error)
-            found += [engine, *(self._caches(engine) if "cache_size" in self._reported else ())]
+            found += self._cache_rules(engine)
         best = min(found, key=self.error)
         close = [each for each in dict.fromkeys(found) if self.error(each) <= self.error(best) + _TIE]
         return best, [each for each in close if each != best]
@@ -86,28 +84,17 @@ class Search:
         waits = engine.with_rules(plans_ahead=ahead[0], company_steps=patience)
         return [*found, waits]
 
-    def _caches(self, engine: Engine) -> list[Engine]:
-        """The engine under each cache rule, with the reported size or else the most that it ever admitted."""
-        scheduler = engine.scheduler
-        if "cache_size" in self._reported:
-            return [engine.with_rules(cache_rule=rule) for rule in ("growing", "reserved", "peak")]
-        overtake_ms = rules.overtake_ms(self._events)
-        return [
-            engine.with_rules(
-                cache_rule=rule,
-                cache_size=rules.most_admitted(self._events, scheduler.mixed, rule, scheduler.block_tokens),
-                overtake_ms=0.0 if rule == "growing" else overtake_ms,
-            )
-            for rule in get_args(CacheRule)
-        ]
+    def _cache_rules(self, engine: Engine) -> list[Engine]:
+        """An engine that reports its cache's size does not say by which rule it fills it."""
+        if "cache_size" not in self._reported:
+            return [engine]
+        return [engine.with_rules(cache_rule=rule) for rule in ("growing", "reserved", "peak")]
 
     def _with_limits(self, engine: Engine) -> Engine:
-        """Add the limit that helps most, and then the other if it still helps."""
-        while True:
-            candidates = [] if engine.scheduler.cache_size else self._caches(engine)
-            if not engine.scheduler.max_sequences:
-                candidates.append(engine.with_rules(max_sequences=rules.most_sequences(self._events)))
-            best = min(candidates, key=self.error, default=engine)
-            if self.error(best) > self.error(engine) - _CLEAR_GAIN:
-                return engine
+        """Add the limit that replays best, and then the other if refusals remain that it explains."""
+        while candidates := limited(self._events, engine):
+            best = min(candidates, key=self.error)
+            if self.error(best) > self.error(engine) + _NOISE:
+                break
             engine = best
+        return engine

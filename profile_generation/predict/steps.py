@@ -27,6 +27,9 @@ class Steps:
     #: For each step with prompts: the event that it led to, and the arguments of `Costs.prefill_ms`.
     prefill_event: Ints
     prefill_work: Floats
+    #: The arguments of `Costs.join_ms` and of `Costs.leave_ms`, which are 0 where the batch did not change.
+    join_work: Floats
+    leave_work: Floats
 
     def priced_ms(self, costs: Costs) -> Floats:
         events, count = self.events, len(self.duration_ms)
@@ -34,8 +37,9 @@ class Steps:
         steps = events.sequences > 0
         if self.mixed:
             steps = np.maximum(steps, np.bincount(self.prefill_event, minlength=count))
-        total: Floats = costs.step * steps + costs.request * self.from_idle
+        total: Floats = np.zeros(count) + costs.step * steps + costs.request * self.from_idle
         total += costs.decode_ms(events.sequences, events.context, events.longest)
+        total += costs.join_ms(*self.join_work) + costs.leave_ms(*self.leave_work)
         return total + np.bincount(self.prefill_event, each_ms, count)
 
 
@@ -49,7 +53,7 @@ def rebuild(events: Events, mixed: bool, token_budget: int | None) -> Steps:
     previous_ms = np.concatenate([[-np.inf], events.time_ms[:-1]])
     earliest_ms = np.full(count, np.inf)
     np.minimum.at(earliest_ms, ends[order], events.sent_ms[order])
-    from_idle = (in_progress(events) == 0) & (earliest_ms > previous_ms) & np.isfinite(earliest_ms)
+    from_idle = (in_progress(events) == 0) & (earliest_ms >= previous_ms) & np.isfinite(earliest_ms)
     from_idle[0] = True
     duration_ms = events.time_ms - np.where(from_idle, earliest_ms, previous_ms)
 
@@ -92,6 +96,19 @@ def rebuild(events: Events, mixed: bool, token_budget: int | None) -> Steps:
     table = np.array(rows, float).reshape(-1, 5)
     sends = np.searchsorted(np.sort(events.sent_ms), [earliest_ms, events.time_ms])
     burst = from_idle & (sends[1] - sends[0] > 1)
-    return Steps(
-        events, mixed, duration_ms, from_idle, burst, joined, table[:, 0].astype(np.int64), table[:, 1:]
-    )
+    prefills = table[:, 0].astype(np.int64), table[:, 1:]
+    return Steps(events, mixed, duration_ms, from_idle, burst, joined, *prefills, *_changes(events))
+
+
+def _changes(events: Events) -> tuple[Floats, Floats]:
+    """The batch at its first decoding step after others joined it, and at any step after some left."""
+    count, batch = len(events.time_ms), in_progress(events)
+    decoding = np.flatnonzero(events.sequences > 0)
+    ending = np.bincount(events.last, minlength=count)[:count]
+    stayed = (events.sequences - ending)[decoding[:-1]]
+    grown = decoding[1:][(stayed > 0) & (events.sequences[decoding[1:]] > stayed)]
+    join = np.zeros((2, count))
+    join[:, grown] = events.sequences[grown], events.longest[grown]
+    latest = np.maximum.accumulate(np.where(events.sequences > 0, np.arange(count), 0))
+    left = np.concatenate([[False], ending[:-1] > 0])
+    return join, np.array([batch, events.longest[latest]]) * left

@@ -49,6 +49,14 @@ def _costs(engine: Engine) -> list[str]:
         "Prompts share steps with decoding, and add" if rules.mixed else "A prefill stops decoding, and takes"
     )
     found = [f"A step takes {_sum(decode)}.", f"{how} {_sum(prefill)}."]
+    changes = {
+        "join": (costs.join_sequence, costs.join_token),
+        "leave": (costs.leave_sequence, costs.leave_token),
+    }
+    for verb, (sequence_ms, token_ms) in changes.items():
+        if sequence_ms or token_ms:
+            terms = [(sequence_ms, " a sequence"), (token_ms * 1e3, " for each 1,000 of batch × longest")]
+            found.append(f"When requests {verb}, rebuilding the batch takes {_sum(terms)}.")
     if costs.request:
         found.append(f"A request spends {figure(costs.request)} ms outside the steps.")
     if rules.tokens_per_step > 1:
