@@ -27,6 +27,8 @@ _REACH = 3.0
 #: The variance of the part of a point's error that is its own, over that of the part which its neighbours share.
 _OWN_ERROR = 0.5
 _NEIGHBOURS = 24
+#: Near saturation, a queue makes much of an error of this size in the costs.
+_SLOWER = 1.02
 #: The least error of the model, and what each doubling beyond the measured points adds.
 #: First-token times hang on more of the rules than other figures do.
 _FLOOR, _FIRST_TOKEN_FLOOR = 0.015, 0.03
@@ -40,6 +42,8 @@ class Trial:
     load: Load
     runs: list[Outcome]
     rivals: list[Outcome]
+    #: An open loop on an engine that is `_SLOWER`, with the first seed.
+    slower: Outcome | None = None
 
     @property
     def in_flight(self) -> float:
@@ -64,7 +68,11 @@ def try_load(model: Model, load: Load, most_runs: int) -> Trial:
     if drawn or (load.rate and math.isfinite(load.burstiness)):
         affordable = int(runs[0].duration_s * 1e6 * _TIME_SHARE / runs[0].effort)
         runs += [simulate(model.engine, load, seed) for seed in range(1, min(most_runs, max(affordable, 2)))]
-    return Trial(load, runs, [simulate(each, load) for each in model.rivals] if most_runs > 1 else [])
+    if most_runs == 1:
+        return Trial(load, runs, [])
+    slower = dataclasses.replace(model.engine, costs=model.engine.costs.times(_SLOWER))
+    rivals = [simulate(each, load) for each in model.rivals]
+    return Trial(load, runs, rivals, simulate(slower, load) if load.open_loop else None)
 
 
 def judge(model: Model, trial: Trial, figures: Sequence[str]) -> Prediction:
@@ -120,6 +128,8 @@ def _estimate(model: Model, trial: Trial, name: str, offsets: Floats, doublings:
     )
     bias, variance = expected_error(offsets[~np.isnan(errors)], errors[~np.isnan(errors)])
     noise = logs.var(ddof=1) * (1 + 1 / len(logs)) if len(logs) > 1 else 0.0
+    if trial.slower and (slower := trial.slower.figure(name)):
+        variance += (math.log(slower) - logs[0]) ** 2
     half = _Z90 * math.sqrt(noise + variance + floor**2 + (growth * doublings) ** 2)
     others = [0.0, *(math.log(value) - logs[0] for each in trial.rivals if (value := each.figure(name)))]
     centre = logs.mean() - bias

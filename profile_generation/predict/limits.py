@@ -77,9 +77,9 @@ class _History:
         self._events, self._rules = events, rules
         self._prefilled = prefill_events(events, rules.mixed)
         decoded = events.sequences > 0
-        self._decodes_before: Ints = np.cumsum(decoded) - decoded
+        self._decodes_before: Ints = np.cumsum(decoded) - decoded.astype(np.int64)
         own = np.minimum(self._prefilled, len(decoded) - 1)
-        self._joined_at: Ints = self._decodes_before[own] + decoded[own] * rules.mixed
+        self._joined_at: Ints = np.cumsum(decoded)[own] if rules.mixed else self._decodes_before[own]
 
     def _batch(self, event: int, joining: Ints) -> Batch:
         """The running requests just before the event, with those that would join them."""
@@ -119,12 +119,12 @@ class _History:
         seen_ms = np.concatenate([[-np.inf], events.time_ms[:-1]]) if rules.plans_ahead else events.time_ms
         at, queued, batch, waited = chances(events, rules.mixed, seen_ms - delay_ms)
         due = queued >= company_needed(batch, waited, max(rules.company_steps, 1))
-        if not len(at := at[due & ~np.isin(at, self._prefilled)]):
-            return []
-        at = at[~np.isin(at, rebuild(events, rules.mixed, rules.token_budget).prefill_event)]
-        return [
-            self._batch(
-                each, np.argmin(np.where(self._prefilled > each, events.sent_ms, np.inf), keepdims=True)
-            )
-            for each in at[:: len(at) // _SAMPLE + 1]
-        ]
+        if rules.token_budget:  # A step with prompts may have been too full for more.
+            at = at[due & ~np.isin(at, rebuild(events, rules.mixed, rules.token_budget).prefill_event)]
+        else:
+            at = at[due & (queued > np.bincount(self._prefilled, minlength=len(seen_ms))[at])]
+        batches = []
+        for event in at[:: len(at) // _SAMPLE + 1]:
+            head = np.argmin(np.where(self._prefilled > event, events.sent_ms, np.inf))
+            batches.append(self._batch(event, np.append(np.flatnonzero(self._prefilled == event), head)))
+        return batches

@@ -48,6 +48,12 @@ class Costs:
     #: Outside the steps: from the send to the engine's queue, and from a step back to the client.
     request: float = 0.0
 
+    def times(self, factor: float) -> Costs:
+        scaled: dict[str, Any] = {
+            name: ms * factor for name, ms in vars(self).items() if name != "past_knees"
+        }
+        return Costs(**scaled, past_knees=tuple(ms * factor for ms in self.past_knees))
+
     def decode_ms(self, sequences: Any, context: Any, longest: Any) -> Any:
         """A step's decoding, without `step`."""
         per_sequence = self.sequence + self.padded_context_token * longest

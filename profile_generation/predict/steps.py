@@ -20,7 +20,7 @@ class Steps:
     duration_ms: Floats
     #: The engine had nothing to do, so the time counts from a request's send.
     from_idle: Mask
-    #: It is from idle, and other requests were sent before it ended.
+    #: Several requests came at once to an empty engine.
     burst: Mask
     #: A prompt's chunk may lie on either side of its start, so only its sum with the event before is sure.
     joined: Mask
@@ -69,7 +69,7 @@ def rebuild(events: Events, mixed: bool, token_budget: int | None) -> Steps:
         last = int(rows[-1][0]) if rows else -1
         # Go back over the steps that the prompt needed. Those that gave no token left no event.
         at, fits = end, room[end]
-        while mixed and fits < unread and at - 1 > last and decoding[at - 1]:
+        while mixed and fits < unread and at - 1 > last and decoding[at - 1] and sent_ms < time_ms[at - 1]:
             at -= 1
             fits += room[at]
         spare = room[last] - rows[-1][2] if rows else 0
@@ -95,7 +95,8 @@ def rebuild(events: Events, mixed: bool, token_budget: int | None) -> Steps:
             at = min(at + 1, end)
     table = np.array(rows, float).reshape(-1, 5)
     sends = np.searchsorted(np.sort(events.sent_ms), [earliest_ms, events.time_ms])
-    burst = from_idle & (sends[1] - sends[0] > 1)
+    burst = (in_progress(events) == 0) & (earliest_ms > np.roll(previous_ms, 1)) & (sends[1] - sends[0] > 1)
+    burst[0] = sends[1, 0] > 1
     prefills = table[:, 0].astype(np.int64), table[:, 1:]
     return Steps(events, mixed, duration_ms, from_idle, burst, joined, *prefills, *_changes(events))
 

@@ -91,6 +91,16 @@ def test_the_band_widens_beyond_the_run_and_says_what_it_assumes(plain):
         )
 
 
+def test_a_traces_band_widens_near_saturation(plain):
+    def width(gap_s):
+        trace = Load(plain.lengths.take(np.zeros(200, int)), 1, starts_s=np.arange(200) * gap_s)
+        band = predict(plain, trace).figures["e2e.p50"]
+        return band.high / band.low
+
+    service_s = predict(plain, Load(plain.lengths.take(np.zeros(1, int)), 1)).duration_s
+    assert width(1.005 * service_s) > 2 * width(2 * service_s)
+
+
 def test_a_reported_cache_binds_before_any_point_reached_it(tmp_path):
     series = {"kv_capacity_tokens": (np.array([0]), np.array([3000.0]))}
     model = fitted(tmp_path, [(c, dataclasses.replace(r, series=series)) for c, r in levels(PLAIN, (1, 4))])
