@@ -76,8 +76,8 @@ class _History:
     def __init__(self, events: Events, rules: Scheduler) -> None:
         self._events, self._rules = events, rules
         self._prefilled = prefill_events(events, rules.mixed)
-        decoded = events.sequences > 0
-        self._decodes_before: Ints = np.cumsum(decoded) - decoded.astype(np.int64)
+        decoded = (events.sequences > 0).astype(np.int64)
+        self._decodes_before: Ints = np.cumsum(decoded) - decoded
         own = np.minimum(self._prefilled, len(decoded) - 1)
         self._joined_at: Ints = np.cumsum(decoded)[own] if rules.mixed else self._decodes_before[own]
 
