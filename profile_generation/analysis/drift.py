@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from profile_generation.analysis import host
 from profile_generation.analysis.evidence import Effect, block_medians, combined, slope
 from profile_generation.analysis.latency import NS_PER_MS, request_e2e_ms, timed_by_token
 from profile_generation.analysis.point_data import PointData
@@ -18,10 +19,12 @@ DRIFT, DRIFT_FLOOR_MS = 0.15, 0.5
 _MOST_BLOCKS = 16
 #: With fewer requests in a round, their spread says too little about the noise.
 _FEWEST_REQUESTS = 3
-#: A request is timed in this many parts, whose median leaves out a freeze or the prefill of others.
-_PARTS = 8
+#: A request is timed in this many parts, each by so many gaps. Their medians leave out freezes and prefills.
+_PARTS, _MOST_GAPS = 8, 16
 #: The median distance between two values of a standard normal distribution.
 _MEDIAN_DISTANCE = 0.954
+#: A run that goes up and down by more than this many times its net change only wanders.
+_ONE_WAY = 1.5
 #: The last round drains if its requests end over this share of their time.
 _DRAINING = 0.2
 
@@ -48,6 +51,10 @@ def warning(point: Point, point_data: PointData) -> Notice | None:
         name, paces_ms = "request latency", by_round([request_e2e_ms(r)[:, None] for r in recordings])
     paces_ms = np.maximum(paces_ms, 1 / NS_PER_MS)
     times_ms = np.median(paces_ms, axis=2)
+    course_ms = block_medians(np.median(times_ms, axis=1), 4)
+    if np.abs(np.diff(course_ms)).sum() > _ONE_WAY * abs(course_ms[-1] - course_ms[0]):
+        return None
+    least = DRIFT + _host_share(point_data)
     # While the load drains the engine has less to do, so a faster last round proves nothing.
     full = rounds - any(_drains(each, sessions) for each in recordings)
     for sign, count, remedy in (
@@ -56,7 +63,7 @@ def warning(point: Point, point_data: PointData) -> Notice | None:
     ):
         quarter = max(round(count / 4), 1)
         first_ms, last_ms = np.median(times_ms[:quarter]), np.median(times_ms[count - quarter : count])
-        if sign * (last_ms - first_ms) < max(DRIFT * min(first_ms, last_ms), DRIFT_FLOOR_MS):
+        if sign * (last_ms - first_ms) < max(least * min(first_ms, last_ms), DRIFT_FLOOR_MS):
             continue
         changes = _changes(times_ms[:count], paces_ms[:count], quarter, warming=sign < 0)
         if any((change if sign > 0 else -change).exceeds(0) for change in changes):
@@ -66,6 +73,12 @@ def warning(point: Point, point_data: PointData) -> Notice | None:
             )
             return Notice("rounds_drift", message)
     return None
+
+
+def _host_share(point_data: PointData) -> float:
+    """The change that a busy host would explain, had it taken all its time from one half of the run."""
+    seen = (host.delays(each.recording, each.samples) for each in point_data.measured if each.recording)
+    return 2 * max((each.lost for each in seen if each and each.is_busy), default=0)
 
 
 def _alike(r: Recording) -> bool:
@@ -79,11 +92,13 @@ def _drains(r: Recording, sessions: int) -> bool:
 
 
 def _paces_ms(r: Recording, parts: int) -> Floats:
-    """The time per token in each part of each request."""
-    offsets = np.outer(r.request_chunks - 1, np.linspace(0, 1, parts + 1)).round().astype(np.int64)
-    edges = r.first_chunk[:, None] + offsets
-    tokens = edges if r.chunk_tokens.max() == 1 else r.chunk_tokens.cumsum()[edges]
-    paces_ns: Floats = np.diff(r.chunk_ns[edges]) / np.diff(tokens)
+    """The median time per token in each part of each request, from evenly spread gaps."""
+    each = min(_MOST_GAPS, (int(r.request_chunks.min()) - 1) // parts)
+    offsets = np.outer(r.request_chunks - 2, np.linspace(0, 1, parts * each)).round().astype(np.int64)
+    chunks = (r.first_chunk[:, None] + 1 + offsets).reshape(-1, parts, each)
+    paces_ns: Floats = np.median(
+        (r.chunk_ns[chunks] - r.chunk_ns[chunks - 1]) / r.chunk_tokens[chunks], axis=2
+    )
     return paces_ns / NS_PER_MS
 
 

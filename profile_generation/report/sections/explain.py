@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from profile_generation.analysis.evidence import TELLING_SHARE, share_exceeds
 from profile_generation.analysis.explain.gaps import SLOW_FACTOR
 from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.latency import too_few
@@ -25,7 +26,7 @@ from profile_generation.store.schema.run import Point, Run
 CAUSE_NAMES = dict(
     zip(CAUSES, ("prefill", "KV cache", "GPU throttling", "host", "own lag", "unexplained"), strict=True)
 )
-_NOTABLE_SHARE = 0.05
+_NOTABLE_SHARE, _NOTABLE_MS = 0.05, 100
 INFERRED = "Causes are inferred from overlap in time; what chance would give is left unexplained."
 
 
@@ -38,8 +39,12 @@ def stalls_matter(point: Point) -> bool:
     stalls, gaps = stalls_of(point), point.metrics.chunk_gap_ms
     if stalls is None:
         return False
-    in_the_tail = stalls.count > gaps.count / 100 and not too_few(gaps, 99)
-    return stalls.share_of_decode >= _NOTABLE_SHARE or in_the_tail
+    # One pause stalls every stream, and in a short run it is a large share by chance.
+    streams = point.metrics.peak_concurrency or 1
+    in_the_tail = share_exceeds(stalls.count, gaps.count, TELLING_SHARE, streams) and not too_few(gaps, 99)
+    return in_the_tail or (
+        stalls.share_of_decode >= _NOTABLE_SHARE and stalls.lost_ms >= _NOTABLE_MS * streams
+    )
 
 
 def efficiency_of(point: Point) -> Efficiency | None:
