@@ -24,7 +24,7 @@ _PARTS, _MOST_GAPS = 8, 16
 #: The median distance between two values of a standard normal distribution.
 _MEDIAN_DISTANCE = 0.954
 #: A run that goes up and down by more than this many times its net change only wanders.
-_ONE_WAY = 1.5
+_ONE_WAY = 2
 #: The last round drains if its requests end over this share of their time.
 _DRAINING = 0.2
 

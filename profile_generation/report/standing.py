@@ -14,9 +14,10 @@ from profile_generation.store.schema.run import Point
 
 #: The least lead in throughput that names a winner, and the least change in power that shows a curve's course.
 LEAD, TURN = 0.03, 0.2
-#: Assumed where a point has one round, and at least where another program may have slowed all its rounds alike.
+#: Assumed where a point has one round, and so shows no noise of its own.
 _UNKNOWN = Noise(error=0.1, degrees=30)
-_DISTURBED = ("host_busy", "gpu_shared")
+#: The least noise under these warnings, since another program may have slowed all of a point's rounds alike.
+_SHARED, _DISTURBED = Noise(error=0.2, degrees=30), ("host_busy", "gpu_shared")
 _RATE, _LATENCY = "output_tok_per_s", "e2e.p50"
 
 
@@ -88,7 +89,7 @@ def _error(point: Point, *names: str) -> tuple[float, float]:
     """The errors add in full, since a slow spell both lowers the throughput and raises the latency."""
     noises = [point.noise.get(name, _UNKNOWN) for name in names]
     if any(notice.code in _DISTURBED for notice in point.warnings):
-        noises = [max(noise, _UNKNOWN, key=lambda each: each.error) for noise in noises]
+        noises = [max(noise, _SHARED, key=lambda each: each.error) for noise in noises]
     return sum(noise.error for noise in noises), min(noise.degrees for noise in noises)
 
 
