@@ -115,6 +115,16 @@ def test_a_cause_that_was_not_wholly_seen_is_null_with_a_reason_until_it_takes_a
     assert stalls(100).lost_ms_by_cause["host"] == 100 and "host" not in stalls(100).unobserved
 
 
+@pytest.mark.parametrize(("waiting_share", "cause"), [(0.2, "unexplained"), (1, "host")])
+def test_waits_for_a_cpu_explain_only_a_stall_that_they_cover(waiting_share, cause):
+    made = simulate(Script(sessions=2, rounds=1, freezes=every(900, 400)))
+    held_ms = made.samples.host_ns / 1e6 * waiting_share
+    samples = dataclasses.replace(
+        made.samples, engine_held_ms=held_ms, client_held_ms=0 * held_ms, cpu_steal_ms=0 * held_ms
+    )
+    assert share(total([attribute(split_gaps(made.recording), samples)]), cause) == 1
+
+
 def test_a_blocked_loop_is_our_own_lag_unless_the_engine_read_a_prompt_on_it():
     stream = request(0, ticks(10, 3000, (1000, 1510), (2000, 2210)))
     by_cause = by_cause_of(stream, request(995, [1510]), loop_lag_ms=[(ns(1005), 500.0), (ns(2005), 200.0)])

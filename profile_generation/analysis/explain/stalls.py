@@ -39,6 +39,8 @@ _PLACEMENTS = 199
 _MOMENTS = 128
 #: If waits for a first token cover more of the calm time than this, they are mostly spent in a queue.
 _QUEUED_SHARE = 0.25
+#: On a busy host some thread always waits a little, so its waits count only if they cover this much of a stall.
+_LEAST_HELD = 0.8
 #: A cause that was not wholly seen is shown from this share on. Less would read as if it were ruled out.
 _LEAST_SHOWN = 0.02
 
@@ -80,7 +82,7 @@ def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:
     reading_ns, decided = prefill_ns(gaps, read, left_ns)
     take("prefill", reading_ns)
     # These follow prefill: an engine may block the loop to read a prompt, and idle threads wait for a CPU too.
-    take("host", held_ns)
+    take("host", held_ns * (held_ns >= _LEAST_HELD * left_ns))
     take("client_lag", paused_ns(gaps, *recording.readings("loop_lag_ms")))
     full = None if preemption.counted(gaps) else cache_full(recording)
     for cause, spans in (("gpu_throttling", gpu_throttled(samples)), ("kv_cache", full)):
