@@ -26,15 +26,15 @@ from profile_generation.worker.request import Request
 RELEASES = sorted(Path(__file__).with_name("public-names").glob("*.json"))
 
 
-def keys_of(kind, path=""):
-    """The dotted path of every key in a type's JSON."""
-    if isinstance(kind, msgspec.inspect.StructType):
+def keys_of(kind, path="", enclosing=()):
+    """The dotted path of every key in a type's JSON. A type that holds itself is entered once."""
+    if isinstance(kind, msgspec.inspect.StructType) and kind.cls not in enclosing:
         for field in kind.fields:
             yield path + field.encode_name
-            yield from keys_of(field.type, f"{path}{field.encode_name}.")
+            yield from keys_of(field.type, f"{path}{field.encode_name}.", (*enclosing, kind.cls))
     inner = [getattr(kind, name, None) for name in ("item_type", "value_type")]
     for each in filter(None, [*inner, *getattr(kind, "types", ())]):
-        yield from keys_of(each, path)
+        yield from keys_of(each, path, enclosing)
 
 
 def header_of(write):
