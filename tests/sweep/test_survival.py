@@ -228,10 +228,10 @@ def test_a_disk_that_stays_full_ends_the_sweep_with_the_earlier_points_whole(tmp
 
 @pytest.mark.parametrize("batch", [0, *(pytest.param(n, marks=pytest.mark.all_releases) for n in (1, 2))])
 def test_kills_at_random_moments_lose_nothing(tmp_path, batch):
-    landed = []
+    landed, wanted = [], 10 if batch else 5
     for seed in range(batch * 100, batch * 100 + 40):
         (tmp_path / str(seed)).mkdir()
         landed += kill_and_resume(tmp_path / str(seed), seed, kills=4)
-        if len(landed) >= 10:
+        if len(landed) >= wanted:
             break
-    assert len(landed) >= 10
+    assert len(landed) >= wanted

@@ -132,14 +132,6 @@ def test_a_trace_with_operators_arrives(tmp_path, version):
     assert "aten::linear" in {event.get("name") for event in json.loads(data)["traceEvents"]}
 
 
-def test_cached_tokens_and_a_setting_that_the_engine_overrides(tmp_path):
-    with worker(tmp_path, "0.18.0", "pytorch", enable_prefix_caching=True, dp=2) as session:
-        ((code, message),) = session.start().warnings
-        cached = [run(session, turn(0, 2, 300))[0][0].facts["cached_tokens"] for _ in range(2)]
-    assert cached == [0, 256]
-    assert code == "setting_changed" and "dp from 2 to 1" in message
-
-
 def test_a_failed_environment_check_is_named(tmp_path):
     env = {"LMDEPLOY_ENABLE_CHECK_ENV": "1", "CPU_SHIM_CHECK_FOR_CUDA": "1"}
     with worker(tmp_path, "0.10.1", "pytorch", env=env) as session, pytest.raises(WorkerFailed) as stopped:

@@ -11,9 +11,9 @@ from tests.worker.engines.lmdeploy.test_releases import run, turn, values, worke
 pytestmark = pytest.mark.extras
 
 
-def sized(tmp_path, version, backend, sessions, context_tokens):
-    at_least = {"max_batch_size": sessions, "session_len": context_tokens}
-    return worker(tmp_path, version, backend, max_batch_size=None, session_len=None, **{AT_LEAST: at_least})
+def sized(tmp_path, version, backend, sessions, context_tokens, **options):
+    options[AT_LEAST] = {"max_batch_size": sessions, "session_len": context_tokens}
+    return worker(tmp_path, version, backend, max_batch_size=None, session_len=None, **options)
 
 
 def prompts_in_a_step(settings, prompt_tokens):
@@ -41,11 +41,15 @@ def test_turbomind_prefills_as_many_prompts_in_a_step_as_its_server(tmp_path, ve
     assert prompts_in_a_step(settings | {"session_len": needed_tokens}, 2048) == 1
 
 
-def test_the_pytorch_engine_takes_its_servers_sizes(tmp_path):
-    with sized(tmp_path, "0.18.0", "pytorch", 4, 200) as session:
-        settings = session.start().settings
-    assert (settings["max_batch_size"], settings["session_len"]) == (128, CONTEXT)
-    assert settings["unlike_own_server"] == []
+def test_the_pytorch_engine_takes_its_servers_sizes_overrides_a_setting_and_caches(tmp_path):
+    with sized(tmp_path, "0.18.0", "pytorch", 4, 400, enable_prefix_caching=True, dp=2) as session:
+        ready = session.start()
+        cached = [run(session, turn(0, 2, 300))[0][0].facts["cached_tokens"] for _ in range(2)]
+    assert (ready.settings["max_batch_size"], ready.settings["session_len"]) == (128, CONTEXT)
+    assert ready.settings["unlike_own_server"] == []
+    ((code, message),) = ready.warnings
+    assert code == "setting_changed" and "dp from 2 to 1" in message
+    assert cached == [0, 256]
 
 
 def test_a_run_that_needs_more_gets_it_and_says_so(tmp_path):
