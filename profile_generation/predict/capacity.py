@@ -44,7 +44,7 @@ class PredictedCapacity:
     gpu_source: GpuSource | None = None
     target_rate: float | None = None
     gpu_hour_price: float | None = None
-    #: The next load, if the run cannot tell its figures.
+    #: The highest load that was tried, if the run cannot tell what lies above the capacity.
     untold: PredictedPoint | None = None
 
     def replicas(self, edge: Edge = "value") -> int | None:
@@ -161,5 +161,5 @@ def capacity(question: Question, variant: Variant, shape: PointKey) -> Predicted
         *gpus_of(fitted, own),
         question.target_rate,
         s.gpu_hour_price or own.gpu_hour_price,
-        tried[missed] if missed and binding == "not_predictable" else None,
+        tried[max(tried)] if binding == "not_predictable" else None,
     )

@@ -146,7 +146,7 @@ def _warnings(prediction: Prediction, failed: Point | None) -> Iterator[Notice]:
         yield Notice("not_predictable", f"No {which}: {_WHY_ABSENT[reason]}.")
     if failed:
         message = (
-            f"{describe(failed) or failed.id} ended as {failed.status} when it was measured, and this load is no "
+            f"{describe(failed) or failed.id} failed when it was measured ({failed.status}), and this load is no "
             "lighter. The figures assume that no request fails."
         )
         yield Notice("failed_when_measured", message)

@@ -159,11 +159,13 @@ def _capacity(found: PredictedCapacity, question: Question) -> list[str]:
     if found.load is None:
         return [f"None: even at {_load(found.point.key)}, {why}."]
     load = {
-        "concurrency": "{} sessions",
+        "concurrency": "{} session" if found.load.value == 1 else "{} sessions",
         "rate": "{} requests/s",
         "replay_speed": "{} times the trace's speed",
     }
-    amount = load[found.axis].format(f"≈{found.load.value:g}") + f" ({_band(found.load, '{:g}'.format)})"
+    amount = load[found.axis].format(f"≈{found.load.value:g}")
+    if found.load.low < found.load.high:
+        amount += f" ({_band(found.load, '{:g}'.format)})"
     if found.rate and found.axis != "rate":
         amount += f", or ≈{_short(found.rate.value)} requests/s,"
     lines = [

@@ -135,6 +135,12 @@ def test_one_prompt_length_says_nothing_of_another(tmp_path, predict):
     assert [(each["concurrency"], each["prompt_tokens"]) for each in own] == [(2**n, 64) for n in range(6)]
 
 
+def test_one_session_says_nothing_of_a_batch(tmp_path, predict):
+    found, text = predict(vllm_run(tmp_path / "run", FITTED[:1]), "--slo", "ttft.p50<=1s")
+    assert (found["capacity"]["outcome"], found["capacity"]["binding"]) == ("upper_bound", "not_predictable")
+    assert "at least ≈1 session," in text and advised(found).concurrency == (1, 8)
+
+
 def test_a_data_set_is_advised_with_its_own_requests(tmp_path, predict):
     points = [entry(name, prompt_tokens=None, completion_tokens=None) for name in FITTED]
     data = {"dataset_name": "random", "random_input_len": 640, "random_output_len": 48, "num_prompts": 50}
@@ -253,5 +259,6 @@ def test_the_report_command_draws_predicted_curves(tmp_path):
     chart = next(each for each in json.loads(data)["charts"] if each["id"] == "throughput")
     band, line, points = chart["traces"]
     assert (band["fill"], line["name"]) == ("toself", "predicted") and "not measured" in chart["caption"]
-    assert line["x"][-1] > 16 and line["y"][0] == pytest.approx(points["y"][0], rel=0.05)
+    assert line["x"][-1] == chart["layout"]["xaxis"]["tickvals"][-1] > 16
+    assert line["y"][0] == pytest.approx(points["y"][0], rel=0.05)
     assert "predict" not in (run / "results.csv").read_text()

@@ -97,7 +97,18 @@ def with_predictions(chart: Chart, curves: list[PredictedCurve]) -> Chart:
         caption += " Past the last marker it assumes that no limit lies ahead."
     if "model_misfit" in codes:
         caption += " The model does not reproduce every measured point."
-    return dataclasses.replace(chart, caption=chart.caption + caption, traces=traces + chart.traces)
+    layout = chart.layout | {"xaxis": _with_tick(chart.layout["xaxis"], max(plot.values_of(traces, "x")))}
+    return dataclasses.replace(
+        chart, caption=chart.caption + caption, traces=traces + chart.traces, layout=layout
+    )
+
+
+def _with_tick(axis: Json, load: float) -> Json:
+    """An axis that names only the measured loads also names where the prediction ends."""
+    ticks = axis.get("tickvals")
+    if not ticks or load <= ticks[-1]:
+        return axis
+    return axis | {"tickvals": [*ticks, load], "ticktext": [f"{each:,.10g}" for each in (*ticks, load)]}
 
 
 def _traces(curve: PredictedCurve, name: str) -> list[Json]:
