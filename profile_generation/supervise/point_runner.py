@@ -145,7 +145,7 @@ class PointRunner:
         return self._engine
 
     def _measure(self, job: Job, engine: LoadedEngine, repeat: Repeat, emit: Emit) -> None:
-        advice = backend_of(job.spec.settings.backend).advice
+        advice = backend_of(job.spec.settings.backend).advice_for(engine.ready.name)
         _check_context(job.spec, engine.ready, advice.more_context)
         planned = phases(job.spec, job.repeat, engine.ready, job.resumes)
         repeat.warnings += [Notice(*each) for each in planned.warnings]
