@@ -12,6 +12,7 @@ from profile_generation.analysis.evidence import (
     DISTORTING_SHARE,
     TELLING_SHARE,
     distorted_share,
+    distorts,
     share_exceeds,
 )
 from profile_generation.analysis.explain.first_token import split_each
@@ -23,8 +24,7 @@ from profile_generation.store.recording import Floats, Recording
 from profile_generation.store.schema.explain import Explanation, LoopLag
 from profile_generation.store.schema.run import Notice, Point
 
-#: A stamp counts as late if it was held for this long, and for a median gap. An engine's own handling of a
-#: step's output also runs on the loop, is shorter than the step, and delays its server's replies no less.
+#: A healthy thread may wait this long for a core and the interpreter lock, so a single shorter delay is no sign.
 _LEAST_HELD_MS = 10.0
 #: A loop that is blocked for more of the time than this sets the pace itself.
 _SATURATED_SHARE = 0.5
@@ -55,6 +55,8 @@ def _late_sends(point: Point, recordings: list[Recording]) -> Iterator[str]:
     ok = OkRequests(recordings)
     late_ms = ok.each(lambda r: before_send(r, point.concurrency).late_ms)
     first_ms = np.fmin(ok.each(latency.request_ttft_ms), ok.each(latency.request_e2e_ms))
+    if not distorts(late_ms.mean(), first_ms.mean()):
+        late_ms = np.where(late_ms > _LEAST_HELD_MS, late_ms, 0)
     if share := distorted_share(late_ms, first_ms):
         yield (
             f"{share:.1%} of the requests went out late (by up to {late_ms.max():,.1f} ms), "
@@ -69,6 +71,7 @@ def _late_stamps(point: Point, recordings: list[Recording], lag: LoopLag) -> Ite
             yield f"requests took turns on a loop that was busy {lag.share:.0%} of the time"
         return
     typical_ms = gaps.p50 or 0
+    # An engine handles each step's output on the loop, as in its server, and that takes less than the step.
     least_ms = max(typical_ms, _LEAST_HELD_MS)
     if lag.max_ms <= least_ms:
         return

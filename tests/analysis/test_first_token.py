@@ -125,6 +125,13 @@ def test_a_wait_for_a_session_is_no_late_send(cap, part):
     assert [each.code for each in point.warnings] == (["client_bound"] if part == "late_send" else [])
 
 
+@pytest.mark.parametrize(("late_ms", "every", "warned"), [(5, 20, False), (20, 20, True), (5, 1, True)])
+def test_late_sends_warn_if_they_are_long_or_constant(late_ms, every, warned):
+    sent = [(100 * n, 100 * n + (0 if n % every else late_ms)) for n in range(100)]
+    requests = [stream(due_ms, sent_ms + 40, sent_ms=sent_ms) for due_ms, sent_ms in sent]
+    assert bool(explained(recording(*requests)).warnings) == warned
+
+
 def test_a_blocked_loop_is_charged_only_for_the_stamps_that_it_held():
     requests = [stream(0, 20), stream(1000, 1500), stream(4000, 4020)]
     point = explained(recording(*requests, series=lags((1010, 489))))
