@@ -22,6 +22,7 @@ _Z90 = 1.645
 _MOST_RUNS = 16
 #: The simulations of a point may take about this share of the time that they simulate.
 _TIME_SHARE = 1 / 300
+_EFFORT_OF_FIGURES = 1500
 #: The model's errors at two points are alike if the points lie within about this many doublings.
 _REACH = 3.0
 #: The variance of the part of a point's error that is its own, over that of the part which its neighbours share.
@@ -66,7 +67,8 @@ def try_load(model: Model, load: Load, most_runs: int) -> Trial:
     runs = [simulate(model.engine, load)]
     drawn = len(load.lengths) > 1 and not load.in_order and load.starts_s is None
     if drawn or (load.rate and math.isfinite(load.burstiness)):
-        affordable = int(runs[0].duration_s * 1e6 * _TIME_SHARE / runs[0].effort)
+        affordable = int(runs[0].duration_s * 1e6 * _TIME_SHARE / (runs[0].effort + _EFFORT_OF_FIGURES))
+        affordable -= len(model.rivals)
         runs += [simulate(model.engine, load, seed) for seed in range(1, min(most_runs, max(affordable, 2)))]
     if most_runs == 1:
         return Trial(load, runs, [])

@@ -172,7 +172,9 @@ def _reported(run: Run, used: Sequence[tuple[Point, Recording]]) -> dict[str, An
 
 
 def _cost_fit(all_events: Sequence[Events], mixed: bool, budget: int | None, choose_terms: bool) -> CostFit:
-    if found := fit_costs([rebuild(each, mixed, budget) for each in all_events], choose_terms):
+    found = fit_costs([rebuild(each, mixed, budget) for each in all_events], choose_terms)
+    decodes = any(each.sequences.any() for each in all_events)
+    if found and (found.costs.step + found.costs.decode_ms(1, 1, 1) > 0 or not decodes):
         return found
     raise UsageError(
         "the engine's steps cannot be told apart in this run, since tokens arrived in bunches. "

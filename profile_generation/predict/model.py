@@ -88,6 +88,8 @@ class Scheduler:
     company_steps: int = 0
     #: A step is planned while the one before it runs, so a new request misses one more.
     plans_ahead: bool = False
+    #: The share of the running step that has passed by then. It decides who is in the second step of a burst.
+    launch_share: float = 0.0
     max_sequences: int | None = None
     #: In tokens, or for "padded_square" in tokens².
     cache_size: int | None = None

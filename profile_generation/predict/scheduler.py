@@ -13,8 +13,6 @@ from profile_generation.predict.cache import cache_need
 from profile_generation.predict.model import Engine
 
 _BY_END = attrgetter("last_step")
-#: An engine that plans ahead first launches a step, and then plans the next while this much of it is left.
-_AHEAD_SHARE = 0.9
 
 
 @dataclass(slots=True, eq=False)
@@ -97,7 +95,7 @@ class SimulatedEngine:
         for request in prefilled:
             self._join(request)
         ahead = rules.plans_ahead and (self.decoding or self.partial)
-        self.planned_ms = self.now_ms - step_ms * _AHEAD_SHARE if ahead else self.now_ms
+        self.planned_ms = self.now_ms - step_ms * (1 - rules.launch_share) if ahead else self.now_ms
         if self._ended:
             self._full = False
         return self._ended

@@ -18,6 +18,7 @@ from profile_generation.store.recording import Mask
 
 _SCORED = (*FIGURES, "ttft.mean", "ttft.p75", "tpot.p90")
 _INTAKES_MS = (0.1, 2.0)
+_LAUNCH_SHARE = 0.1
 #: By this much a change that does no harm may raise the summed error of the points.
 _NOISE = 0.03
 #: Rules whose summed errors are this close cannot be told apart.
@@ -66,23 +67,28 @@ class Search:
         for engine in starts:
             engine = min(self._admissions(engine), key=self.error)
             engine = min(self._cache_rules(engine), key=self.error)
-            engine = min(self._admissions(self._with_limits(engine)), key=self.error)
+            admissions = self._admissions(self._with_limits(engine))
+            engine = min(admissions, key=self.error)
             intakes = [dataclasses.replace(engine, intake_ms=each) for each in _INTAKES_MS]
             engine = min(intakes, key=self.error)
-            found += self._cache_rules(engine)
+            found += [engine, *self._cache_rules(engine), *admissions]
         best = min(found, key=self.error)
         close = [each for each in dict.fromkeys(found) if self.error(each) <= self.error(best) + _TIE]
-        return best, [each for each in close if each != best]
+        return best, [each for each in close if each.scheduler != best.scheduler]
 
     def _admissions(self, engine: Engine) -> list[Engine]:
-        ahead = [engine.scheduler.plans_ahead] if "plans_ahead" in self._reported else [False, True]
-        found = [engine.with_rules(plans_ahead=each, company_steps=0) for each in ahead]
+        """Requests in lockstep do not show planning ahead. Most engines do it, so it comes first and wins a tie."""
+        said = engine.scheduler.plans_ahead if "plans_ahead" in self._reported else None
+        found = [
+            engine.with_rules(plans_ahead=ahead, launch_share=share, company_steps=0)
+            for ahead, share in ((True, 0.0), (True, _LAUNCH_SHARE), (False, 0.0))
+            if said in (None, ahead)
+        ]
         if engine.scheduler.mixed:
             return found
         # Replays would confound the patience with a limit, so it is read from the steps.
-        patience = rules.company_steps(self._events, engine.costs.request)
-        waits = engine.with_rules(plans_ahead=ahead[0], company_steps=patience)
-        return [*found, waits]
+        waits = found[-1].with_rules(company_steps=rules.company_steps(self._events, engine.costs.request))
+        return [waits] if self.error(waits) < self.error(found[-1]) / 2 else [*found, waits]
 
     def _cache_rules(self, engine: Engine) -> list[Engine]:
         """An engine that reports its cache's size does not say by which rule it fills it."""

@@ -12,6 +12,7 @@ from profile_generation.predict.fit import fit, misfits
 from profile_generation.predict.load import Lengths, Load
 from profile_generation.predict.outcome import FIGURES, measured_outcome
 from profile_generation.protocol.recorder import FAILED
+from tests.support.recordings import recording, request
 from tests.support.saved_runs import add_point, new_run
 from tests.support.stepped_engine import Truth, run_steps, varied_shapes
 
@@ -149,6 +150,21 @@ def test_a_correction_keeps_percentiles_in_order(plain):
     figures = predict(model, Load(Lengths.fixed(200, 20), 1, requests=5)).figures
     assert figures["ttft.p95"].value >= figures["ttft.p50"].value
     assert figures["ttft.p95"].low >= figures["ttft.p50"].low
+
+
+def test_tokens_that_came_in_bunches_show_no_steps(tmp_path):
+    bunched = recording(*(request(100 * n, [100 * n + 50] * 4, conversation=n) for n in range(5)))
+    with pytest.raises(UsageError, match="steps cannot be told apart"):
+        fitted(tmp_path, [(1, bunched)])
+
+
+def test_several_tokens_a_step_are_learned(tmp_path):
+    def reply(start_ms):
+        return request(start_ms, [start_ms + 20, *((start_ms + 20 + 10 * n, 3) for n in range(1, 6))])
+
+    model = fitted(tmp_path, [(1, recording(*(reply(80 * n) for n in range(5))))])
+    figures = predict(model, Load(Lengths.fixed(10, 13), 1, requests=3)).figures
+    assert [figures[name].value for name in ("tpot.p50", "e2e.p50")] == pytest.approx([10 / 3, 60], rel=0.01)
 
 
 def test_points_that_would_mislead_are_left_out(tmp_path):
