@@ -10,7 +10,7 @@ from profile_generation.analysis.latency import generating_ns
 from profile_generation.store.recording import Floats, Ints, Mask
 
 #: An engine without a counter evicts if, of this many of its longest silences, this share bears the marks.
-_EXAMINED, _MARKED_SHARE = 64, 0.75
+_EXAMINED, _MARKED_SHARE = 64, 0.6
 #: A KV cache that never read this full evicted nobody.
 _ROOMY = 0.5
 
@@ -77,10 +77,10 @@ def _look_evicted(gaps: Gaps, silences: Ints) -> bool:
         now_ns = gaps.calm.time_at(gaps.calm.covered_until(begin_ns) + 3 * step_ns // 2)
         silent = (gaps.begin_ns < now_ns) & (now_ns < gaps.end_ns)
         going_on = (first_ns < begin_ns) & (last_ns > now_ns) & ~np.isin(gaps.decoding, gaps.request[silent])
-        with_it = np.diff(np.searchsorted(chunk_ns, [begin_ns - step_ns // 8, begin_ns + step_ns // 8 + 1]))[
+        with_it = np.diff(np.searchsorted(chunk_ns, [begin_ns - step_ns // 6, begin_ns + step_ns // 6 + 1]))[
             0
         ]
-        with_it -= np.count_nonzero(silent & (abs(gaps.begin_ns - begin_ns) <= step_ns // 8))
+        with_it -= np.count_nonzero(silent & (abs(gaps.begin_ns - begin_ns) <= step_ns // 6))
         own_first_ns = first_ns[np.searchsorted(gaps.decoding, gaps.request[gap])]
         is_newest = going_on.any() and (first_ns[going_on] <= own_first_ns + step_ns).all()
         if (is_newest or 2 * with_it > going_on.sum()) and ((last_ns > now_ns) & (last_ns < end_ns)).any():
