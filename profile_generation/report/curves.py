@@ -36,10 +36,11 @@ def load_words(point: Point) -> str:
     return words[load_axis(point)].format(load_of(point))
 
 
-def curves(run: Run) -> list[Curve]:
+def curves(run: Run, whole: bool = False) -> list[Curve]:
+    """`whole` keeps the points without figures, such as one that ran out of memory."""
     found: dict[object, Curve] = {}
     for point in run.points:
-        if point.metrics.output_tok_per_s:
+        if whole or point.metrics.output_tok_per_s:
             # Under a rate or a replay, the concurrency is a cap and not the load.
             shared = replace(point, **{load_axis(point): None})
             curve = found.setdefault(identity(shared), Curve(describe(shared), []))

@@ -1,4 +1,4 @@
-"""What a run found, most important first. The terminal and the reports say the same findings."""
+"""What else a run found, beside its headline, most important first."""
 
 from __future__ import annotations
 
@@ -11,21 +11,16 @@ from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.curves import Curve, curves, load_of, load_words
 from profile_generation.report.guard import costing_only
-from profile_generation.report.sections.capacities import has_several, name_of, verdicts
-from profile_generation.report.sections.capacity import answer, details
+from profile_generation.report.headline import MOST_NAMED, Tone, names
 from profile_generation.report.sections.explain import CAUSE_NAMES, efficiency_of, stalls_matter, stalls_of
 from profile_generation.report.sections.first_token import verdict
 from profile_generation.report.sections.latency import failures_text
-from profile_generation.report.standing import Course, Fastest, course_of, fastest_of
-from profile_generation.report.table import figure, label, percent, some
+from profile_generation.report.standing import Course, course_of, fastest_of, passes
+from profile_generation.report.table import figure, label, percent, qualified
 from profile_generation.store.schema.run import Point, Run
 
-#: The most points or curves that one sentence names; the rest go in its details.
-_NAMED = 3
 Kind = Literal[
-    "capacity",
     "throughput",
-    "objectives",
     "turn",
     "first_token",
     "stalls",
@@ -40,7 +35,7 @@ Kind = Literal[
 class Finding:
     """One statement of the summary: a bold lead, the rest of its sentence, and lines beneath."""
 
-    tone: Literal["good", "note", "warning", "bad"]
+    tone: Tone
     lead: str
     text: str
     lines: list[str] = field(default_factory=list)
@@ -57,14 +52,12 @@ def findings(run: Run, damaged: Sequence[str] = (), left_out: Sequence[str] = ()
     found: list[Finding] = []
     left_out = list(left_out)
     finders: dict[Kind, Callable[[Run], Iterator[Finding]]] = {
-        "capacity": _capacity,
-        "throughput": _best,
-        "objectives": _objectives,
+        "failures": _failures,
+        "throughput": _beyond,
         "turn": _turns,
         "first_token": _first_token,
         "stalls": _stalls,
         "bandwidth": _bandwidth,
-        "failures": _failures,
     }
     for kind, find in finders.items():
         with costing_only("a finding", left_out):
@@ -82,7 +75,7 @@ def simulated_notice(run: Run) -> str | None:
     simulated = [point for point in run.points if point.simulated]
     if not simulated:
         return None
-    where = "" if len(simulated) == len(run.points) else f" at {_names(simulated)}"
+    where = "" if len(simulated) == len(run.points) else f" at {names(simulated)}"
     return f"Simulated results{where}: no model ran, so these figures say nothing about a real engine."
 
 
@@ -95,81 +88,19 @@ def _listing(tone: Literal["note", "bad"], lead: str, text: str, items: Sequence
     lines = [item if item.endswith(".") else f"{item}." for item in items]
     if len(lines) == 1:
         return Finding(tone, lead, f"{lines[0]} {text}".strip())
-    return Finding(tone, lead, text, lines[:_NAMED], lines[_NAMED:])
+    return Finding(tone, lead, text, lines[:MOST_NAMED], lines[MOST_NAMED:])
 
 
-def _names(points: Sequence[Point]) -> str:
-    return some([label(point) for point in points], _NAMED)
-
-
-def _capacity(run: Run) -> Iterator[Finding]:
-    if run.capacity and has_several(run):
-        best = run.capacity
-        text = f"{name_of(run, best)}: {answer(run, best)}."
-        yield Finding("good" if best.load else "bad", "Highest capacity:", text, verdicts(run))
-    elif capacity := run.capacity:
-        lines = [f"{name}: {value}" for name, value in details(run, capacity).items()]
-        found = capacity.outcome in ("found", "upper_bound")
-        yield Finding("good" if found else "bad", "Capacity:", f"{answer(run, capacity)}.", lines)
-
-
-def _hedge(point: Point, metric: str) -> str:
-    return "an estimated " if estimated(point, "metrics", metric) else ""
-
-
-def _best(run: Run) -> Iterator[Finding]:
-    if not (found := fastest_of(run.points)):
-        return
-    best, metrics = found.point, found.point.metrics
-    text = f"{_hedge(best, 'output_tok_per_s')}{figure(metrics.output_tok_per_s)} output tokens/s"
-    if found.close:
-        text = f"up to {text}, with no winner: {_tie(found)}. More repeats (--repeat) may tell."
-    else:
-        text += f", at {label(best)}."
-    if metrics.ttft_ms.p50 is not None and not found.close:
-        text += f" There the median request waits {figure(metrics.ttft_ms.p50)} ms for its first token"
-        pace = _hedge(best, "tpot_ms") + figure(metrics.tpot_ms.p50)
-        text += f", then {pace} ms a token." if metrics.tpot_ms.count else "."
-    lines = [f"At {label(best)}, {_flaw(best)}."] if best.status != "ok" else []
-    lines += [
-        f"Left out: {label(point)} read {figure(point.metrics.output_tok_per_s)} tokens/s, but {_flaw(point)}."
-        for point in found.left_out
-    ]
-    lead = "Best throughput:" if len(run.points) > 1 else "Throughput:"
-    tone: Literal["note", "good"] = "note" if found.close else "good"
-    yield Finding(tone, lead, text, lines[:_NAMED], lines[_NAMED:], points=[best, *found.close])
-
-
-def _tie(found: Fastest) -> str:
-    return f"{label(found.point)} is within the noise of {_names(found.close)}"
-
-
-def _flaw(point: Point) -> str:
-    """Why a point that has figures is not simply ok."""
-    failed, succeeded = point.metrics.requests_failed or 0, point.metrics.requests_ok or 0
-    if point.status == "partial" and not point.incomplete:
-        return f"{failed:,} of {failed + succeeded:,} requests failed"
-    return "it was cut short" if point.incomplete else f"its status is {point.status.replace('_', ' ')}"
-
-
-def _objectives(run: Run) -> Iterator[Finding]:
-    judged = [point for point in run.points if point.slo and not point.incomplete]
-    if not judged or run.capacity:
-        return
-    missed = [point for point in judged if point.slo and not point.slo.met]
-    met = [point for point in judged if point.slo and point.slo.met]
-    text = f"{len(met)} of {len(judged)} points met them."
-    if missed and (found := fastest_of(met)):
-        rate = figure(found.point.metrics.output_tok_per_s)
-        if found.close:
-            text += f" Those reach up to {rate} tokens/s; {_tie(found)}."
-        else:
-            text += f" The fastest of those is {label(found.point)}, at {rate} tokens/s."
-    if missed:
-        text += f" Missed at {_names(missed)}."
-    if cut := [point for point in run.points if point.slo and point.incomplete]:
-        text += f" Left out, since they were cut short: {_names(cut)}."
-    yield Finding("warning" if missed else "good", "Objectives.", text, points=missed)
+def _beyond(run: Run) -> Iterator[Finding]:
+    """The throughput that the objectives give up. It is a note, since it is no answer."""
+    found = None if run.capacity else fastest_of(run.points)
+    if found and found.point.slo and not passes(found.point) and len(run.points) > 1:
+        rate = qualified(
+            figure(found.point.metrics.output_tok_per_s),
+            estimated(found.point, "metrics", "output_tok_per_s"),
+        )
+        text = f"throughput reaches {rate} output tokens/s, at {label(found.point)}, which misses them."
+        yield Finding("note", "Without the objectives,", text, points=[found.point])
 
 
 def _turns(run: Run) -> Iterator[Finding]:
@@ -201,7 +132,7 @@ def _course_words(course: Course, curve: Curve, among_others: bool) -> str:
     else:
         words = "the loads differ too little, for their noise, to tell"
     if course.left_out:
-        words += f". Left out for failures or an early end: {_names(course.left_out)}"
+        words += f". Left out for failures or an early end: {names(course.left_out)}"
     return _sentence(f"For {curve.name}, {words}" if among_others and curve.name else words)
 
 
@@ -255,7 +186,7 @@ def _failures(run: Run) -> Iterator[Finding]:
         yield replace(_listing("bad", lead, "", [_failure(point) for point in failed]), points=failed)
     if pending := [point for point in run.points if point.status == "pending"]:
         lead = f"{len(pending)} of {len(run.points)} points were not measured:"
-        yield Finding("warning", lead, f"{_names(pending)}. Go on with --resume.", points=pending)
+        yield Finding("warning", lead, f"{names(pending)}. Go on with --resume.", points=pending)
 
 
 def _failure(point: Point) -> str:
@@ -274,7 +205,7 @@ def _warnings(run: Run) -> Iterator[Finding]:
             by_code.setdefault(notice.code, {}).setdefault(notice.message, []).append(point)
     for code, messages in by_code.items():
         first, *others = (
-            message if len(points) == len(run.points) else f"{_names(points)}: {message}"
+            message if len(points) == len(run.points) else f"{names(points)}: {message}"
             for message, points in messages.items()
         )
         warned = [point for points in messages.values() for point in points]

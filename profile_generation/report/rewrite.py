@@ -11,6 +11,7 @@ from profile_generation.report import sections
 from profile_generation.report.csv_file import write_results
 from profile_generation.report.findings import findings, simulated_notice
 from profile_generation.report.guard import costing_only
+from profile_generation.report.headline import headline
 from profile_generation.report.html.page import HTML_FILE, write_html
 from profile_generation.report.markdown import escape, markdown
 from profile_generation.report.perfetto import PERFETTO_FILE, write_perfetto
@@ -45,10 +46,17 @@ def write_groups(run: Run, field: str) -> None:
 
 
 def _document(run: Run, damaged: list[str]) -> str:
-    bullets = []
+    answer = headline(run)
+    bullets = [f"- {escape(line)}" for line in answer.lines + answer.doubts]
     for finding in findings(run, damaged):
         bullets.append(f"- **{escape(finding.lead)}** {escape(finding.text)}".rstrip())
         bullets += [f"  - {escape(detail)}" for detail in finding.lines + finding.details]
     title = f"# {escape(run.settings.get('model') or 'Profile')}"
-    blocks = [title, simulated_notice(run), "\n".join(bullets), markdown(sections.tables(run))]
+    blocks = [
+        title,
+        simulated_notice(run),
+        f"**{escape(answer.lead)}** {escape(answer.text)}",
+        "\n".join(bullets),
+        markdown(sections.tables(run)),
+    ]
     return "\n\n".join(filter(None, blocks))

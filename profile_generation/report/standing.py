@@ -44,6 +44,43 @@ class Course:
     left_out: list[Point]
 
 
+@dataclass(frozen=True)
+class Within:
+    """How far one curve goes within its objectives."""
+
+    #: Of the loads that pass, the one with the highest throughput, and the highest one.
+    best: Point | None
+    highest: Point | None
+    #: The lowest load that misses above those, and the misses below `best`.
+    missed: Point | None
+    missed_below: list[Point]
+    #: Those that were not measured to their end, and so neither pass nor miss.
+    left_out: list[Point]
+
+
+def passes(point: Point) -> bool:
+    """Whether it meets its objectives, and would go on meeting them."""
+    served = point.status in ("ok", "pending", "interrupted") and not (
+        point.traffic and point.traffic.queue_growing
+    )
+    return served and bool(point.slo and point.slo.met)
+
+
+def is_unfinished(point: Point) -> bool:
+    return point.status in ("pending", "interrupted")
+
+
+def within_of(points: Sequence[Point]) -> Within:
+    """`points` are a curve's, by rising load."""
+    passing = [point for point in points if passes(point)]
+    left_out = [point for point in points if is_unfinished(point) and not passes(point)]
+    missing = [point for point in points if not passes(point) and not is_unfinished(point)]
+    best, highest = max(passing, key=_rate, default=None), passing[-1] if passing else None
+    above = [point for point in missing if not highest or load_of(point) > load_of(highest)]
+    below = [point for point in missing if best and load_of(point) < load_of(best)]
+    return Within(best, highest, next(iter(above), None), below, left_out)
+
+
 def counts(point: Point) -> bool:
     """Whether its figures stand for its load. A rare failure hardly moves them."""
     m = point.metrics
@@ -51,12 +88,17 @@ def counts(point: Point) -> bool:
     return bool(m.output_tok_per_s) and not point.incomplete and (point.status == "ok" or rare)
 
 
+def leads(a: Point, b: Point) -> bool:
+    """Whether `a` has the higher throughput, by more than the noise."""
+    return _lead(a, b).exceeds(math.log1p(LEAD))
+
+
 def fastest_of(points: Sequence[Point]) -> Fastest | None:
     ranked = sorted(points, key=_rate, reverse=True)
     if not (counted := [point for point in ranked if counts(point)]):
         return None
     best = counted[0]
-    close = [point for point in counted[1:] if not _lead(best, point).exceeds(math.log1p(LEAD))]
+    close = [point for point in counted[1:] if not leads(best, point)]
     return Fastest(best, close, [point for point in ranked if _rate(point) > _rate(best)])
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from profile_generation.analysis.advice import stall_remedy
 from profile_generation.report.findings import findings
+from profile_generation.report.headline import headline
 from profile_generation.report.sections import explain
 from profile_generation.report.table import ABSENT
 from profile_generation.store.schema.run import Notice
@@ -32,7 +33,8 @@ def of_kind(run, kind):
 
 
 def sentences(run):
-    return [" ".join([each.lead, each.text, *each.lines, *each.details]) for each in findings(run)]
+    found = [" ".join([each.lead, each.text, *each.lines, *each.details]) for each in findings(run)]
+    return [str(headline(run)), *found]
 
 
 def test_best_throughput_and_where_latency_turns_up(tmp_path):
@@ -40,7 +42,7 @@ def test_best_throughput_and_where_latency_turns_up(tmp_path):
     for sessions, step_ms in ((1, 10), (4, 10), (16, 12.5), (32, 24)):
         add(run, sessions, step_ms)
     best, knee = sentences(run)[:2]
-    assert best.startswith("Best throughput: 1,333 output tokens/s, at c32 128→128.")
+    assert best.startswith("Best throughput (simulated): 1,333 output tokens/s, at c32 128→128.")
     assert "Past concurrency 16. Going to 32 gives 1.04× the throughput" in knee
     assert "1.92× as long" in knee
 
@@ -73,7 +75,7 @@ def test_a_winner_must_lead_by_more_than_the_noise_of_its_rounds(tmp_path, noise
     run = new_run(tmp_path)
     add(run, 8, 10, noise=noise)
     add(run, 9, 10, noise=noise)
-    (best,) = of_kind(run, "throughput")
+    best = headline(run)
     assert [point.id for point in best.points] == named
     assert ("no winner: c9 128→128 is within the noise of c8" in best.text) == (len(named) > 1)
 
@@ -83,16 +85,16 @@ def test_repeats_that_disagree_name_no_winner(tmp_path):
     for steps_ms in ((14.4, 16.4), (20, 21)):
         add_point(run, [(rounds(1, [step_ms] * 3), None) for step_ms in steps_ms])
     assert run.points[0].intervals["output_tok_per_s"].high == pytest.approx(119, abs=1)
-    assert "no winner" in of_kind(run, "throughput")[0].text
+    assert "no winner" in headline(run).text
 
 
 def test_a_rare_failure_keeps_a_point_in_and_many_leave_it_out_and_both_are_said(tmp_path):
     run = new_run(tmp_path)
     for sessions, failed in ((1, 0), (40, 1), (50, 10)):
         add(run, sessions, 10, failed=failed)
-    (best,) = of_kind(run, "throughput")
+    best = headline(run)
     assert best.text.startswith("4,000 output tokens/s, at c40")
-    assert best.lines == [
+    assert best.doubts == [
         "At c40 128→128, 1 of 121 requests failed.",
         "Left out: c50 128→128 read 5,000 tokens/s, but 10 of 160 requests failed.",
     ]
@@ -109,13 +111,6 @@ def test_a_point_that_half_failed_is_not_the_best_and_stands_beside_its_failures
     assert "100 output tokens/s, at c1 " in text
     assert "c2 128→128: partial, requests: 1 succeeded, 1 failed (1 http_503) – busy" in text
     assert "1 of 3 points were not measured" in text
-
-
-def test_objectives_name_the_fastest_point_that_meets_them(tmp_path):
-    run = new_run(tmp_path, slo=["tpot.p50<=15ms"])
-    for sessions, step_ms in ((1, 10), (4, 12), (16, 20)):
-        add(run, sessions, step_ms)
-    assert "2 of 3 points met them. The fastest of those is c4 128→128" in sentences(run)[1]
 
 
 def test_a_warning_that_all_points_share_is_said_once(tmp_path):

@@ -21,6 +21,7 @@ from profile_generation.report import sections
 from profile_generation.report.curves import curves
 from profile_generation.report.findings import fastest, findings, simulated_notice
 from profile_generation.report.guard import costing_only
+from profile_generation.report.headline import headline
 from profile_generation.report.html import bar_charts, length_chart, load_charts, time_charts, token_charts
 from profile_generation.report.html.plot import Chart
 from profile_generation.report.html.timeline import timeline
@@ -92,6 +93,7 @@ def write_html(run: Run, predicting: bool = False) -> list[str]:
         simulated=simulated,
         setup=_setup(run),
         tiles=_tiles(run),
+        answer=headline(run),
         findings=findings(run, damaged, failed),
         chapters={
             name: each for name, each in chapters.items() if each or (name == "Timeline" and timelines)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from profile_generation.analysis.capacity import TOO_SHORT, why_missed
 from profile_generation.analysis.ranking import MARGIN, answers, by_shape, in_doubt, too_close
 from profile_generation.report.sections.cost import gpu_cell, gpu_notes
 from profile_generation.report.table import ABSENT, Column, Table, figure, label, some, titled
-from profile_generation.store.schema.run import Run
+from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity
-from profile_generation.workload.key import PointKey, describe
+from profile_generation.workload.key import PointKey, describe, identity
 
 COLUMNS: list[Column] = []
 WIDTH = 80
@@ -28,6 +29,11 @@ def has_several(run: Run) -> bool:
 def tables(run: Run) -> list[Table]:
     if not has_several(run):
         return []
+    table = ranking(run)
+    return [replace(table, notes=[*table.notes, *doubts(run), *verdicts(run)])]
+
+
+def ranking(run: Run) -> Table:
     entries = run.capacities
     columns = {
         "setting": [name_of(run, each) for each in entries],
@@ -43,9 +49,8 @@ def tables(run: Run) -> list[Table]:
         columns[f"replicas\nfor {target:g}/s"] = [replicas_cell(each) for each in entries]
     rows = [list(row) for row in zip(*columns.values())]
     tones = {(row, 0): "good" for row, each in enumerate(entries) if each.winner}
-    notes = [*_legend(run), *_doubts(run), *verdicts(run)]
     title = titled("Capacity, best first", run.points)
-    return [Table(title, list(columns), rows, notes, tones=tones, width=WIDTH)]
+    return Table(title, list(columns), rows, list(_legend(run)), tones=tones, width=WIDTH)
 
 
 def name_of(run: Run, capacity: Capacity) -> str:
@@ -111,7 +116,17 @@ def _legend(run: Run) -> Iterator[str]:
     yield from replicas_note(run.capacities)
 
 
-def _doubts(run: Run) -> Iterator[str]:
+def wavering(probes: Sequence[Point]) -> list[str]:
+    """A sentence on the loads of one search that gave both verdicts."""
+    measured = [point for point in probes if point.status == "ok" and why_missed(point) not in TOO_SHORT]
+    passed = {identity(point) for point in measured if not why_missed(point)}
+    latest = {identity(point): point for point in measured}
+    both = [label(point) for load, point in latest.items() if why_missed(point) and load in passed]
+    remedy = "Longer probes (-n) or a quieter machine make the answer firmer."
+    return [f"Passed, then missed when measured again: {', '.join(both)}. {remedy}"] if both else []
+
+
+def doubts(run: Run) -> Iterator[str]:
     points = {point.id: point for point in run.points}
     warned: dict[str, list[Capacity]] = {}
     for each in run.capacities:
@@ -123,6 +138,8 @@ def _doubts(run: Run) -> Iterator[str]:
                 else f"did not load in {len(errors)} of its repeats"
             )
             yield f"{name} {when}: {textwrap.shorten(errors[0], 300)}"
+        if not each.repeats:  # With repeats, the range of their answers shows the same.
+            yield from wavering([points[name] for name in each.probes if name in points])
         for one in answers(each):
             last = points.get(one.probes[-1]) if one.probes else None
             if one.point and last and last.id != one.point and not why_missed(last):

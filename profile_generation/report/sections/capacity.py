@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from profile_generation.analysis.capacity import TOO_SHORT, is_disturbed, why_missed
 from profile_generation.analysis.cost import sustained
-from profile_generation.report.sections.capacities import has_several, replicas_cell, replicas_note
+from profile_generation.analysis.figures import estimated
+from profile_generation.report.sections.capacities import has_several, replicas_cell, replicas_note, wavering
 from profile_generation.report.table import Column, Table, figure, label, titled
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity
-from profile_generation.workload.key import identity
 
 _CAUSES = {
     "queue_growing": "the queue only grows",
@@ -30,17 +30,14 @@ def tables(run: Run) -> list[Table]:
     if (capacity := run.capacity) is None or has_several(run):
         return []
     rows = [["answer", answer(run, capacity)], *map(list, details(run, capacity).items())]
+    notes = doubts(run, capacity) + replicas_note([capacity])
+    return [Table(titled("Capacity", run.points), ["", "result"], rows, notes)]
+
+
+def doubts(run: Run, capacity: Capacity) -> list[str]:
     decisive = _point(run, capacity.point or capacity.missed_point)
     notes = [notice.message for notice in decisive.warnings if notice.code in _DOUBTS] if decisive else []
-    notes += [_BUSY] if capacity.host_busy else []
-    return [
-        Table(
-            titled("Capacity", run.points),
-            ["", "result"],
-            rows,
-            notes + _wavering(run) + replicas_note([capacity]),
-        )
-    ]
+    return notes + ([_BUSY] if capacity.host_busy else []) + wavering(run.points)
 
 
 def _point(run: Run, point_id: str | None) -> Point | None:
@@ -69,14 +66,22 @@ def answer(run: Run, capacity: Capacity) -> str:
     return "none: even one session fails"
 
 
-def _limit(run: Run, capacity: Capacity) -> str | None:
+def limit(run: Run, capacity: Capacity) -> str | None:
     missed = None if capacity.load_error else _point(run, capacity.missed_point)
     return f"{_cause(capacity.binding or '', missed)} at {label(missed)}" if missed else None
 
 
+def throughput(point: Point) -> str:
+    """The throughput that a point could keep up, with its basis."""
+    rates = sustained(point)
+    window = "with ramp and drain" if rates is point.metrics else "in the steady state"
+    hedge = "an estimated " if estimated(point, "metrics", "output_tok_per_s") else ""
+    return f"{hedge}{figure(rates.output_tok_per_s)} output tokens/s {window}"
+
+
 def details(run: Run, capacity: Capacity) -> dict[str, str]:
     """What limits the answer, and the figures at it, by their headings."""
-    found = {"limited by": limit} if (limit := _limit(run, capacity)) else {}
+    found = {"limited by": cause} if (cause := limit(run, capacity)) else {}
     if best := _point(run, capacity.point):
         rates = sustained(best)
         tokens, requests = figure(rates.output_tok_per_s), figure(rates.requests_per_s)
@@ -96,15 +101,6 @@ def details(run: Run, capacity: Capacity) -> dict[str, str]:
     if capacity.replicas:
         found[f"replicas for {run.settings.get('target_rate'):g} arrivals a second"] = replicas_cell(capacity)
     return found | {"probes": str(len(run.points))}
-
-
-def _wavering(run: Run) -> list[str]:
-    measured = [point for point in run.points if point.status == "ok" and why_missed(point) not in TOO_SHORT]
-    passed = {identity(point) for point in measured if not why_missed(point)}
-    latest = {identity(point): point for point in measured}
-    both = [label(point) for load, point in latest.items() if why_missed(point) and load in passed]
-    remedy = "Longer probes (-n) or a quieter machine make the answer firmer."
-    return [f"Passed, then missed when measured again: {', '.join(both)}. {remedy}"] if both else []
 
 
 def _cause(binding: str, missed: Point) -> str:
@@ -132,6 +128,6 @@ def last_word(run: Run) -> str:
     """The answer once more, since the tables of many probes scroll it away."""
     assert run.capacity
     sentence = f"{titled('Capacity', run.points)}: {answer(run, run.capacity)}."
-    if limit := _limit(run, run.capacity):
-        sentence += f" Limited by {limit}."
+    if cause := limit(run, run.capacity):
+        sentence += f" Limited by {cause}."
     return f"{sentence} {_BUSY}" if run.capacity.host_busy else sentence
