@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from profile_generation.store.schema.run import Point
@@ -42,6 +42,27 @@ class Table:
     tones: dict[tuple[int, int], str] = field(default_factory=dict)
     #: The terminal folds its text to this many columns, and shows it last.
     width: int | None = None
+
+
+class RowName(str):
+    """The first cell of a point's row. It carries the id, since two probes of a search may share a label."""
+
+    point_id: str
+
+
+def trimmed(table: Table) -> Table:
+    """The table without its empty columns, and without rows if only their names are left. The notes say why."""
+    kept = [n for n in range(len(table.headers)) if any(row[n] not in ("", ABSENT) for row in table.rows)]
+    if len(kept) == len(table.headers):
+        return table
+    if kept in ([], [0]):
+        return replace(table, headers=[], rows=[], tones={})
+    return replace(
+        table,
+        headers=[table.headers[n] for n in kept],
+        rows=[[row[n] for n in kept] for row in table.rows],
+        tones={(row, kept.index(n)): tone for (row, n), tone in table.tones.items() if n in kept},
+    )
 
 
 def at(path: str) -> Callable[[Point], Any]:
@@ -117,6 +138,12 @@ def source_notes(points: list[Point], names: dict[str, str]) -> list[str]:
 def label(point: Point) -> str:
     """The point's name in every table and chart. It is marked if the figures beside it are incomplete."""
     return (describe(point) or point.id) + (" (incomplete)" if point.incomplete else "")
+
+
+def row_name(point: Point, suffix: str = "") -> RowName:
+    name = RowName(label(point) + suffix)
+    name.point_id = point.id
+    return name
 
 
 def some(names: Sequence[str], most: int) -> str:

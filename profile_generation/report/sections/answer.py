@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from profile_generation.analysis.figures import estimated
 from profile_generation.analysis.latency import too_few
-from profile_generation.report.table import ABSENT, Column, Table, at, count, figure, label, qualified
+from profile_generation.report.table import (
+    ABSENT,
+    Column,
+    Table,
+    at,
+    count,
+    figure,
+    qualified,
+    row_name,
+)
 from profile_generation.store.schema.run import Point, Run
 
 COLUMNS = [
@@ -32,7 +41,7 @@ def _row(point: Point) -> list[str]:
     metrics, found = point.metrics, point.metrics.first_answer_ms
     is_estimate = estimated(point, "metrics.first_answer_ms")
     return [
-        label(point),
+        row_name(point),
         count(metrics.requests_ok),
         count(metrics.requests_reasoned),
         count(found.count) if metrics.ttft_ms.count else ABSENT,

@@ -8,7 +8,7 @@ from profile_generation.report.table import (
     Table,
     at,
     figure,
-    label,
+    row_name,
 )
 from profile_generation.store.schema.client import Client
 from profile_generation.store.schema.run import Point, Run
@@ -33,7 +33,7 @@ def tables(run: Run) -> list[Table]:
 def _node_tables(run: Run) -> list[Table]:
     rows = [
         [
-            label(point),
+            row_name(point),
             str(len(client.nodes) // len({node.repeat for node in client.nodes})),
             figure(client.timeline_uncertainty_ms),
             ABSENT if client.throughput_uncertainty is None else f"{client.throughput_uncertainty:.3%}",
@@ -50,7 +50,7 @@ def _node_tables(run: Run) -> list[Table]:
 def _row(point: Point, client: Client) -> list[str]:
     counts = point.sources.get("metrics.output_tokens", ABSENT).partition(":")[0]
     return [
-        label(point),
+        row_name(point),
         client.clock or ABSENT,
         f"{client.connect_ms.count:,}",
         figure(client.connect_ms.p50),

@@ -11,8 +11,8 @@ from profile_generation.report.table import (
     Table,
     at,
     figure,
-    label,
     marked,
+    row_name,
     source_notes,
     titled,
 )
@@ -36,7 +36,7 @@ def gpu_notes(sources: Iterable[str | None]) -> list[str]:
 
 def _row(point: Point, gpus: str) -> list[str]:
     costs = (marked(at(f"cost.{name}")(point), point.sources.get("cost", "")) for name in _COSTS)
-    return [label(point), gpus, figure(at("cost.output_tok_per_s")(point)), *costs]
+    return [row_name(point), gpus, figure(at("cost.output_tok_per_s")(point)), *costs]
 
 
 def tables(run: Run) -> list[Table]:

@@ -6,8 +6,8 @@ from profile_generation.report.table import (
     Column,
     Table,
     at,
-    label,
     marked,
+    row_name,
     source_notes,
     titled,
 )
@@ -31,7 +31,7 @@ def _cell(point: Point, name: str) -> str:
 
 def tables(run: Run) -> list[Table]:
     points = [point for point in run.points if point.energy]
-    rows = [[label(point), *(_cell(point, name) for name in _HEADERS)] for point in points]
+    rows = [[row_name(point), *(_cell(point, name) for name in _HEADERS)] for point in points]
     note = "Over the measured window. Energy and power are the whole boards', summed over the engine's GPUs."
     names = {f"energy.{name}": text.replace("\n", " ") for name, text in _HEADERS.items()}
     title, headers = titled("Energy and GPU health", points), ["point", *_HEADERS.values()]

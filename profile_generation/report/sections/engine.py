@@ -14,6 +14,7 @@ from profile_generation.report.table import (
     figure,
     label,
     marked,
+    row_name,
     titled,
 )
 from profile_generation.store.schema.engine import Histogram
@@ -77,7 +78,7 @@ def _settings_table(run: Run) -> list[Table]:
 def _facts_table(run: Run) -> list[Table]:
     points = [point for point in run.points if point.engine_facts]
     known = {name: each for name, each in _SHOWN.items() if any(each[0](p) is not None for p in points)}
-    rows = [[label(p), *(marked(read(p), "", show) for read, show in known.values())] for p in points]
+    rows = [[row_name(p), *(marked(read(p), "", show) for read, show in known.values())] for p in points]
     title, minor = titled("As the engine reports it", points), not any(map(_is_notable, points))
     found = [Table(title, ["point", *known], rows, detail=minor)] if rows else []
     return found + _first_token_tables(points)
@@ -90,13 +91,13 @@ def _first_token_tables(points: list[Point]) -> list[Table]:
     for point, first in told:
         theirs, ours = first.engine, first.client
         cells = (theirs.mean_ms, ours.mean_ms if ours else None, first.outside_engine_ms)
-        means.append([label(point), *(marked(cell, "", figure) for cell in cells)])
+        means.append([row_name(point), *(marked(cell, "", figure) for cell in cells)])
         names = [f"up to {bound_ms:,g}" for bound_ms in theirs.bounds_ms] + ["more"]
         for name, engine, client in zip(
             names, _in_buckets(theirs), _in_buckets(ours) if ours else repeat(None)
         ):
             if engine or client:
-                buckets.append([label(point), name, count(engine), marked(client, "", count)])
+                buckets.append([row_name(point), name, count(engine), marked(client, "", count)])
     headers = ["point", "engine mean\nms", "client mean\nms", "API server and\nnetwork ms"]
     found = [
         Table("First token: the engine's clock and ours", headers, means, detail=True),

@@ -15,8 +15,8 @@ from profile_generation.report.table import (
     Table,
     at,
     figure,
-    label,
     percent,
+    row_name,
     size,
     titled,
 )
@@ -78,7 +78,7 @@ def tables(run: Run) -> list[Table]:
 def _stalls(run: Run) -> Table:
     stalled = [(point, stalls) for point in run.points if (stalls := stalls_of(point)) and stalls.count]
     rows = [
-        [label(point), f"{stalls.count:,}", figure(stalls.lost_ms), percent(stalls.share_of_decode)]
+        [row_name(point), f"{stalls.count:,}", figure(stalls.lost_ms), percent(stalls.share_of_decode)]
         + [ABSENT if (share := cause_share(point, cause)) is None else percent(share) for cause in CAUSES]
         for point, stalls in stalled
     ]
@@ -96,7 +96,7 @@ def _stalls(run: Run) -> Table:
 def _efficiency(run: Run) -> Table:
     rows = [
         [
-            label(point),
+            row_name(point),
             figure(found.step_ms),
             size(found.weights_bytes_per_step),
             size(found.kv_bytes_per_step),

@@ -12,6 +12,7 @@ from profile_generation.report.table import (
     figure,
     label,
     marked,
+    row_name,
     source_notes,
     titled,
 )
@@ -91,7 +92,7 @@ def _table(title: str, split_points: list[tuple[Point, FirstTokenSplits]], detai
         if part not in occasional or any(split.ms_by_part.get(part) for _, _, split in rows)
     ]
     cells = [
-        [label(point), name, figure(split.ttft_ms)]
+        [row_name(point), name, figure(split.ttft_ms)]
         + [_cell(split.ms_by_part.get(part), point.sources.get(f"{KEY}.{part}", "")) for part in parts]
         for point, name, split in rows
     ]

@@ -11,8 +11,8 @@ from profile_generation.report.table import (
     Table,
     count,
     figure,
-    label,
     qualified,
+    row_name,
     source_notes,
     titled,
 )
@@ -74,7 +74,7 @@ def _latencies(field: str, points: list[Point]) -> Table:
         )
         rows.append(
             [
-                label(point),
+                row_name(point),
                 group.name,
                 count(found.requests_ok),
                 count(found.requests_failed),
@@ -90,7 +90,7 @@ def _latencies(field: str, points: list[Point]) -> Table:
 def _objectives(field: str, points: list[Point]) -> Table:
     judged = [(point, group, group.slo) for point in points for group in point.groups if group.slo]
     rows = [
-        [label(point), group.name, *objective_cells(slo, group.metrics, point.incomplete)]
+        [row_name(point), group.name, *objective_cells(slo, group.metrics, point.incomplete)]
         for point, group, slo in judged
     ]
     headers = ["point", field, *(objective_headers(judged[0][2]) if judged else [])]
@@ -107,7 +107,7 @@ def _objectives(field: str, points: list[Point]) -> Table:
 def _distributions(field: str, points: list[Point]) -> Table:
     rows = [
         [
-            label(point),
+            row_name(point),
             group.name,
             name,
             count(found.count),

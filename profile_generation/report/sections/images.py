@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profile_generation.report.table import ABSENT, Column, Table, at, figure, label
+from profile_generation.report.table import ABSENT, Column, Table, at, figure, row_name
 from profile_generation.store.schema.client import Client
 from profile_generation.store.schema.run import Point, Run
 
@@ -31,4 +31,4 @@ def tables(run: Run) -> list[Table]:
 def _upload_cells(point: Point, client: Client) -> list[str]:
     size_bytes = client.upload_bytes.mean
     size = ABSENT if size_bytes is None else f"{size_bytes / 1e6:.3f}"
-    return [label(point), size, figure(client.upload_ms.p50), figure(client.upload_ms.max)]
+    return [row_name(point), size, figure(client.upload_ms.p50), figure(client.upload_ms.max)]

@@ -15,9 +15,9 @@ from profile_generation.report.table import (
     at,
     count,
     figure,
-    label,
     marked,
     qualified,
+    row_name,
     titled,
 )
 from profile_generation.store.schema.latency import Distribution, Metrics
@@ -139,7 +139,7 @@ def _overview(run: Run, suffix: str) -> Table:
     headers += ["ITL\np50 ms", "ITL\np95 ms", "ITL\np99 ms", "worst\ngap ms", "tokens\n/chunk", "GiB\n/GPU"]
     rows = [
         [
-            label(point),
+            row_name(point),
             point.status,
             _requests(point),
             *(
@@ -161,7 +161,7 @@ def _overview(run: Run, suffix: str) -> Table:
 
 def _distributions(run: Run, suffix: str) -> Table:
     rows = [
-        [label(point), name, count(found.count), figure(found.mean), figure(found.min)]
+        [row_name(point), name, count(found.count), figure(found.mean), figure(found.min)]
         + [_percentile(point, name, percent) for percent in _PERCENTS]
         + [figure(found.max)]
         for point in run.points
@@ -182,7 +182,7 @@ def _by_gpu(run: Run) -> Table:
                 len((point.repeats[0].hardware or run.environment.hardware).gpus),
             )
             rates = point.metrics.output_tok_per_s, per_gpu, per_gpu * in_node if in_node else None
-            rows.append([label(point), str(gpus), *map(figure, rates)])
+            rows.append([row_name(point), str(gpus), *map(figure, rates)])
             repetitive &= gpus == 1 and in_node <= 1
     headers = ["point", "GPUs", "per\nprocess", "per\nGPU", "per node\n(extrapolated)"]
     notes = ["Per node is an extrapolation: per GPU × the node's GPUs, as if engines shared no CPU or bus."]

@@ -10,9 +10,9 @@ from profile_generation.report.table import (
     Column,
     Table,
     count,
-    label,
     marked,
     percent,
+    row_name,
     size,
     source_notes,
     titled,
@@ -92,7 +92,7 @@ def _cell(point: Point, name: str, scale: float = 1) -> str:
 def _peaks(run: Run, points: list[Point]) -> Table:
     points = [point for point in points if point.memory.gpus or point.memory.host_peak_bytes is not None]
     headers = ["point", "host\nloaded", "host\npeak"]
-    rows = [[label(p), _cell(p, "host_after_load_bytes"), _cell(p, "host_peak_bytes")] for p in points]
+    rows = [[row_name(p), _cell(p, "host_after_load_bytes"), _cell(p, "host_peak_bytes")] for p in points]
     notes = source_notes(points, {"memory.host_peak_bytes": "host"})
     if not any(point.memory.gpus for point in points):
         return Table(titled("Memory", points), headers, rows, notes)
@@ -124,7 +124,7 @@ def _footprint(points: list[Point]) -> Table:
             cells["kv_used_peak_bytes"] += f" ({percent(fraction)})"
         share = point.memory.cache_max_entry_count
         weights, pool, *rest = cells.values()
-        rows.append([label(point), weights, pool, ABSENT if share is None else f"{share:g}", *rest])
+        rows.append([row_name(point), weights, pool, ABSENT if share is None else f"{share:g}", *rest])
     headers = ["point", "weights", "KV pool\n(reserved)", "cache\nsetting", "KV in use\nat the peak"]
     headers += ["the rest", "KV per\ntoken", "sessions\nthat fit"]
     notes = ["Totals over the engine's GPUs. † is the engine's word, ~ an estimate."]
@@ -144,7 +144,7 @@ def _by_gpu(points: list[Point]) -> Table:
             kinds = {name: _kind(point, f"gpu_{name}") for name in _GPU_LEVELS}
             kinds |= {name: "estimated" if several else _kind(point, name) for name in _GPU_PARTS}
             cells = [marked(getattr(gpu, name), kind, size) for name, kind in kinds.items()]
-            rows.append([label(point), str(gpu.index), gpu.scope, *cells])
+            rows.append([row_name(point), str(gpu.index), gpu.scope, *cells])
     headers = ["point", "GPU", "read\nper", "before\nloading", "added by\nloading", "added at\nthe peak"]
     headers += ["weights", "KV pool\n(reserved)", "KV in use\nat the peak", "the rest"]
     # With one GPU a point, the other two tables already show all this.

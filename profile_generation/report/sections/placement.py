@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from profile_generation.analysis.nodes import cpu_text, engine_text, gpus_text, nodes_differ
-from profile_generation.report.table import ABSENT, Column, Table, label, size
+from profile_generation.report.table import ABSENT, Column, Table, row_name, size
 from profile_generation.store.schema.run import Hardware, Point, Repeat, Run
 
 NODE_ID_DIGITS = 8
@@ -56,7 +56,7 @@ def tables(run: Run) -> list[Table]:
     machines = {_node(repeat): repeat.hardware for _, repeat in placed if _node(repeat) and repeat.hardware}
     rows = [
         [
-            label(point) + (f" #{repeat.index + 1}" if len(point.repeats) > 1 else ""),
+            row_name(point, f" #{repeat.index + 1}" if len(point.repeats) > 1 else ""),
             *([_node(repeat) or ABSENT] if machines else []),
             _gpus(repeat) or ABSENT,
             "yes" if repeat.host_shared else "no",

@@ -13,8 +13,8 @@ from profile_generation.report.table import (
     Column,
     Table,
     figure,
-    label,
     qualified,
+    row_name,
     titled,
 )
 from profile_generation.store.schema.run import Point, Run
@@ -64,7 +64,7 @@ def tables(run: Run) -> list[Table]:
     if not points:
         return []
     names = [name for name in _SHOWN if any(name in point.intervals for point in points)]
-    rows = [[label(point), _count(point), *(_cell(point, name) for name in names)] for point in points]
+    rows = [[row_name(point), _count(point), *(_cell(point, name) for name in names)] for point in points]
     notes = ["The mean of the repeats' own figures ± half its 95% interval. Other tables pool the repeats."]
     shown = [(point, name) for point in points for name in names if name in point.intervals]
     if any(_thin(point, name) for point, name in shown):

@@ -13,7 +13,7 @@ from profile_generation.report.table import (
     at,
     count,
     figure,
-    label,
+    row_name,
     titled,
 )
 from profile_generation.store.schema.latency import Metrics
@@ -78,7 +78,7 @@ def _requests(run: Run) -> Table:
     counts = ("requests_ok", "requests_failed", "requests_cancelled", "peak_concurrency")
     rows = [
         [
-            label(point),
+            row_name(point),
             *(count(getattr(point.metrics, name)) for name in (*counts, "input_tokens", "output_tokens")),
             *_figures(point, "metrics.duration_s", "metrics.requests_per_s"),
         ]
@@ -94,7 +94,7 @@ def _requests(run: Run) -> Table:
 def _arrivals(run: Run) -> Table:
     rows = [
         [
-            label(point),
+            row_name(point),
             *_figures(point, "traffic.offered_rate", "traffic.achieved_rate"),
             *_figures(point, "traffic.send_delay_ms.p50", "traffic.send_delay_ms.p99"),
             count(point.metrics.peak_concurrency),
@@ -113,7 +113,7 @@ def _arrivals(run: Run) -> Table:
 def _steady(run: Run) -> Table:
     points = [point for point in run.points if point.traffic]
     names = ("ramp_s", "window_s", "drain_s", "output_tok_per_s", "ttft_ms.p50", "ttft_ms.p99", "itl_ms.p99")
-    rows = [[label(p), *_figures(p, *(f"traffic.steady.{name}" for name in names))] for p in points]
+    rows = [[row_name(p), *_figures(p, *(f"traffic.steady.{name}" for name in names))] for p in points]
     headers = ["point", "ramp\ns", "steady\ns", "drain\ns", "output\ntok/s", "TTFT p50\nms", "TTFT p99\nms"]
     burst = any(point.traffic and point.traffic.opening_burst for point in points)
     included = "ramp, drain and the opening burst (see --stagger)" if burst else "ramp and drain"
@@ -124,7 +124,7 @@ def _steady(run: Run) -> Table:
 
 def _hits(run: Run) -> Table:
     rows = [
-        [label(point), _share(point.traffic.intended_hit_rate), _share(point.traffic.observed_hit_rate)]
+        [row_name(point), _share(point.traffic.intended_hit_rate), _share(point.traffic.observed_hit_rate)]
         for point in run.points
         if point.traffic and point.traffic.intended_hit_rate is not None
     ]
@@ -143,7 +143,7 @@ def _conversations(run: Run) -> Table:
                 found.in_requests_ms.max,
             )
             times = [figure(each and each / 1e3) for each in times_ms]
-            rows.append([label(point), count(found.begun), count(found.completed), *times])
+            rows.append([row_name(point), count(found.begun), count(found.completed), *times])
     headers = ["point", "begun", "completed", "total\np50 s", "total\nmax s"]
     headers += ["in requests\np50 s", "in requests\nmax s"]
     notes = [
@@ -162,7 +162,7 @@ def _shown(turns: list[TurnFigures]) -> list[TurnFigures]:
 def _turns(run: Run) -> Table:
     rows = [
         [
-            label(point),
+            row_name(point),
             *map(count, (turn.turn, turn.requests_ok, turn.requests_failed)),
             *map(figure, (turn.prompt_tokens, turn.output_tokens, turn.ttft_ms.p50, turn.ttft_ms.p99)),
             *map(figure, (turn.tpot_ms.mean, turn.e2e_ms.mean)),
@@ -195,5 +195,7 @@ def objective_cells(slo: Slo, metrics: Metrics, incomplete: bool) -> list[str]:
 
 def _objectives(run: Run) -> Table:
     judged = [(point, point.slo) for point in run.points if point.slo]
-    rows = [[label(point), *objective_cells(slo, point.metrics, point.incomplete)] for point, slo in judged]
+    rows = [
+        [row_name(point), *objective_cells(slo, point.metrics, point.incomplete)] for point, slo in judged
+    ]
     return Table("Objectives", ["point", *(objective_headers(judged[0][1]) if judged else [])], rows)
