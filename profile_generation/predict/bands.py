@@ -21,12 +21,12 @@ from profile_generation.store.recording import Floats
 _Z90 = 1.645
 _MOST_RUNS = 16
 #: The simulations of a point may take about this share of the time that they simulate.
-_TIME_SHARE = 1 / 300
+_TIME_SHARE = 1 / 200
 _EFFORT_OF_FIGURES = 1500
 #: The model's errors at two points are alike if the points lie within about this many doublings.
-_REACH = 3.0
+_REACH = 2.0
 #: The variance of the part of a point's error that is its own, over that of the part which its neighbours share.
-_OWN_ERROR = 0.5
+_OWN_ERROR = 0.3
 _NEIGHBOURS = 24
 #: Near saturation, a queue makes much of an error of this size in the costs.
 _SLOWER = 1.02

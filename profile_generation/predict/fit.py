@@ -185,7 +185,7 @@ def _cost_fit(all_events: Sequence[Events], mixed: bool, budget: int | None, cho
 def _token_budgets(all_events: Sequence[Events], mixed: bool) -> list[int | None]:
     """None, and the budget that best explains the steps' times if it does so better. Replays decide between them."""
     most = max(rebuild(each, mixed, None).prefill_work[:, 1].max(initial=0) for each in all_events)
-    least = max(most_sequences(all_events) if mixed else 0, _LEAST_BUDGET - 1)
+    least = max(most_sequences(all_events, mixed) if mixed else 0, _LEAST_BUDGET - 1)
 
     @functools.cache
     def loss(budget: int | None) -> float:

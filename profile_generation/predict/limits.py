@@ -20,7 +20,7 @@ Batch = list[tuple[int, int]]
 #: How many of a recording's fullest moments, and of its refusals, are looked at.
 _SAMPLE = 60
 #: A limit must explain this many refusals, and this share of what the best one explains.
-_FEWEST_EXPLAINED, _OF_THE_BEST = 4, 0.6
+_FEWEST_EXPLAINED, _OF_THE_BEST = 3, 0.6
 
 
 def limited(all_events: Sequence[Events], engine: Engine) -> list[Engine]:
@@ -31,7 +31,11 @@ def limited(all_events: Sequence[Events], engine: Engine) -> list[Engine]:
     refused = [batch for batch in refused if not _exceeds(batch, rules)]
     if len(refused) < _FEWEST_EXPLAINED:
         return []
-    candidates = [] if rules.max_sequences else [engine.with_rules(max_sequences=most_sequences(all_events))]
+    candidates = (
+        []
+        if rules.max_sequences
+        else [engine.with_rules(max_sequences=most_sequences(all_events, rules.mixed))]
+    )
     if not rules.cache_size:
         admitted, window_ms = (
             [batch for each in histories for batch in each.fullest()],
@@ -51,13 +55,14 @@ def limited(all_events: Sequence[Events], engine: Engine) -> list[Engine]:
     return [each for each, count in zip(candidates, explained) if count >= enough]
 
 
-def most_sequences(all_events: Sequence[Events]) -> int:
+def most_sequences(all_events: Sequence[Events], mixed: bool) -> int:
     """The most requests that one step served, or that stood in the batch during a prefill."""
     most = 1
     for events in all_events:
         count = len(events.time_ms)
-        joining = np.bincount(events.first, minlength=count)[:count]
-        most = max(most, int((in_progress(events) + joining)[~events.blurred].max(initial=1)))
+        joined = np.bincount(prefill_events(events, mixed), minlength=count)[:count]
+        left = np.bincount(events.last + 1, minlength=count)[:count]
+        most = max(most, int(np.cumsum(joined - left)[~events.blurred].max(initial=1)))
     return most
 
 
@@ -123,8 +128,11 @@ class _History:
             at = at[due & ~np.isin(at, rebuild(events, rules.mixed, rules.token_budget).prefill_event)]
         else:
             at = at[due & (queued > np.bincount(self._prefilled, minlength=len(seen_ms))[at])]
-        batches = []
+        # Each request counts once, or one that was stuck on its way would pass for a limit.
+        batches = {}
         for event in at[:: len(at) // _SAMPLE + 1]:
             head = np.argmin(np.where(self._prefilled > event, events.sent_ms, np.inf))
-            batches.append(self._batch(event, np.append(np.flatnonzero(self._prefilled == event), head)))
-        return batches
+            # One that came during the last step may just have been slow to reach the queue.
+            if event > 1 and events.sent_ms[head] + delay_ms < seen_ms[event - 2]:
+                batches[head] = self._batch(event, np.append(np.flatnonzero(self._prefilled == event), head))
+        return list(batches.values())

@@ -8,7 +8,9 @@ import pytest
 
 from profile_generation.errors import UsageError
 from profile_generation.predict.bands import predict
+from profile_generation.predict.events import events_of
 from profile_generation.predict.fit import fit, misfits
+from profile_generation.predict.limits import most_sequences
 from profile_generation.predict.load import Lengths, Load
 from profile_generation.predict.outcome import FIGURES, measured_outcome
 from profile_generation.protocol.recorder import FAILED
@@ -165,6 +167,12 @@ def test_several_tokens_a_step_are_learned(tmp_path):
     model = fitted(tmp_path, [(1, recording(*(reply(80 * n) for n in range(5))))])
     figures = predict(model, Load(Lengths.fixed(10, 13), 1, requests=3)).figures
     assert [figures[name].value for name in ("tpot.p50", "e2e.p50")] == pytest.approx([10 / 3, 60], rel=0.01)
+
+
+def test_the_largest_batch_counts_requests_whose_first_token_was_held():
+    running, brief = request(0, [10, 20, 30, 50, 60]), request(25, [40])
+    held = request(25, [(50, 2), 60])
+    assert most_sequences([events_of(recording(running, brief, held))], mixed=False) == 3
 
 
 def test_points_that_would_mislead_are_left_out(tmp_path):
