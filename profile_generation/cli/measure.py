@@ -71,9 +71,7 @@ def build_parser(command: str) -> Parser:
     for name in positionals:
         parser.add_argument(name, nargs="?", metavar=name.upper(), help=OPTIONS[name].help)
     parser.add_argument("--version", action="version", version=f"profile_generation {__version__}")
-    parser.add_argument(
-        "--config", metavar="FILE", help="YAML whose keys are the long flags; the command line wins"
-    )
+    parser.add_argument("--config", metavar="FILE", help="read flags from YAML; the command line wins")
     defaults = make_settings(command, {})
     for title, group in GROUPS.items():
         section = parser.add_argument_group(title)
@@ -83,10 +81,15 @@ def build_parser(command: str) -> Parser:
     return parser
 
 
-def add_flag(section: argparse._ArgumentGroup, name: str, option: Option, default: object) -> None:
+def help_text(option: Option, default: object) -> str:
     text = option.help.replace("{backends}", ", ".join(BACKENDS))
     if default is not None and default is not False and default not in ((), {}) and "(default" not in text:
         text += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+    return text
+
+
+def add_flag(section: argparse._ArgumentGroup, name: str, option: Option, default: object) -> None:
+    text = help_text(option, default)
     shape: dict[str, Any] = _SHAPES[option.shape] | ({"metavar": option.metavar} if option.metavar else {})
     section.add_argument(
         *option.aliases, flag(name), dest=name, default=None, help=text.replace("%", "%%"), **shape

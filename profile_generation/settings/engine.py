@@ -32,16 +32,14 @@ class BackendOptions:
     backend: str = option(
         "auto",
         text,
-        "{backends} or module:Class; auto takes turbomind if lmdeploy and a GPU are there, else transformers",
+        "the engine to load: {backends} or module:Class; auto is turbomind with lmdeploy and a GPU, else transformers",
         "NAME",
     )
-    python: str | None = option(
-        None, path, "run the worker in this interpreter, which needs only the engine", "PATH"
-    )
+    python: str | None = option(None, path, "the interpreter that has the engine", "PATH")
     engine_option: dict[str, Any] = option(
         {},
         pairs(scalar),
-        "any further engine setting, typed as YAML; repeatable",
+        "any other engine setting, typed as YAML; repeatable",
         "KEY=VALUE",
         shape="repeated",
     )
@@ -51,7 +49,7 @@ class BackendOptions:
     torch_trace: bool = option(
         False,
         switch,
-        "also save a torch profiler trace, from a worker that is not measured",
+        "also save a torch profiler trace, from an unmeasured worker",
         commands=("sweep", "throughput"),
         affects_results=False,
     )
@@ -92,31 +90,33 @@ class EngineOptions:
     device: str | None = option(
         None,
         choice("cuda", "cpu", "ascend", "maca", "camb"),
-        "cuda, cpu, ascend, maca or camb (default: cuda where there is one)",
+        "cuda, cpu, ascend, maca or camb (default: cuda if present)",
         "KIND",
     )
     rope_scaling_factor: float = option(0.0, number(), "TurboMind's RoPE scaling", "F")
     eager_mode: bool = option(False, switch, "no CUDA graphs")
     communicator: str = option(
-        "nccl", choice("nccl", "native", "cuda-ipc"), "TurboMind's: nccl, native or cuda-ipc", "NAME"
+        "nccl", choice("nccl", "native", "cuda-ipc"), "nccl, native or cuda-ipc, for turbomind", "NAME"
     )
     num_tokens_per_iter: int = option(0, integer(0), "TurboMind's tokens in a forward pass", "N")
     max_prefill_iters: int = option(1, integer(), "TurboMind's forward passes for one prefill", "N")
     async_: int = option(1, integer(0, 1), "TurboMind's asynchronous execution", "0|1")
     distributed_executor_backend: str | None = option(
-        None, choice("uni", "mp", "ray"), "the PyTorch engine's and vLLM's: uni, mp or ray", "NAME"
+        None, choice("uni", "mp", "ray"), "uni, mp or ray, for pytorch and vllm", "NAME"
     )
     speculative_algorithm: str | None = option(None, text, "speculative decoding, such as eagle3", "NAME")
     speculative_draft_model: str | None = option(None, path, "the draft model", "MODEL")
     speculative_num_draft_tokens: int = option(1, integer(), "draft tokens a step", "N")
     speculative_dflash_block_size: int | None = option(None, integer(), "dflash's block size", "N")
     dllm_block_length: int | None = option(None, integer(), "a diffusion LLM's block length", "N")
-    dllm_denoising_steps: int | None = option(None, integer(), "its denoising steps", "N")
+    dllm_denoising_steps: int | None = option(None, integer(), "a diffusion LLM's denoising steps", "N")
     dllm_unmasking_strategy: str = option(
         "low_confidence_dynamic",
         choice("low_confidence_dynamic", "low_confidence_static", "sequential"),
-        "its order of unmasking",
+        "a diffusion LLM's order of unmasking",
         "NAME",
     )
-    dllm_confidence_threshold: float = option(0.85, number(0, 1), "its confidence threshold", "P")
+    dllm_confidence_threshold: float = option(
+        0.85, number(0, 1), "a diffusion LLM's confidence threshold", "P"
+    )
     trust_remote_code: bool = option(False, switch, "let the model's own Python code run")

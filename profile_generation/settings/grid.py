@@ -39,7 +39,7 @@ class GridOptions:
     concurrency: tuple[int, ...] = option(
         (1, 16, 32, 64),
         many(integer(1, MAX_SESSIONS * MAX_CLIENT_NODES)),
-        "sessions in flight at once; with --rate, a cap that applies only if you set it",
+        "sessions, each with one request in flight; with --rate, a cap, if you set it",
         "N",
         shape="list",
         aliases=("-c",),
@@ -49,7 +49,7 @@ class GridOptions:
     prompt_tokens: tuple[int, ...] = option(
         (1, 128, 128, 2048, 2048),
         _LENGTHS,
-        "prompt lengths, paired by position with -ct",
+        "prompt lengths; they pair by position with -ct",
         "N",
         shape="list",
         aliases=("-pt",),
@@ -69,7 +69,7 @@ class GridOptions:
     test_round: int = option(
         3,
         integer(1, 1_000_000),
-        "requests that each session sends, back to back",
+        "requests that each session sends in turn",
         "N",
         aliases=("-tr",),
         commands=_SHAPED,
@@ -77,7 +77,7 @@ class GridOptions:
     warmup_round: int = option(
         1,
         integer(0, 1_000_000),
-        "rounds before those, which enter no figure",
+        "unmeasured rounds that come first",
         "N",
         aliases=("-w",),
         defaults={"throughput": 0},
@@ -85,7 +85,7 @@ class GridOptions:
     repeat: int = option(
         1,
         integer(1, 1000),
-        "measure each point in N fresh processes, interleaved across the grid; for capacity, each search",
+        "measure N times, for error bars; each point or search gets fresh processes, interleaved",
         "N",
     )
     seed: int | None = option(
@@ -98,19 +98,15 @@ class GridOptions:
     vary: dict[str, Any] = option(
         {},
         pairs(str),
-        "another axis: any engine flag or option, backend or python; repeatable",
+        "try each value of a setting: an engine flag or option, backend or python; repeatable",
         "KEY=A,B",
         shape="repeated",
     )
     variants: dict[str, dict[str, Any]] = option(
         {}, _variants, "named sets of engine settings", shape="config_only"
     )
-    tokenizer: str | None = option(
-        None, path, "a tokenizer's folder or hub name, when MODEL does not name one", "NAME"
-    )
-    allow_short_output: bool = option(
-        False, switch, "accept requests that end early, and report the real lengths"
-    )
+    tokenizer: str | None = option(None, path, "a tokenizer's folder or hub name, if not MODEL's", "NAME")
+    allow_short_output: bool = option(False, switch, "accept requests that end early, at their real lengths")
 
 
 @dataclass(frozen=True, kw_only=True)

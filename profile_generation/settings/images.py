@@ -30,8 +30,8 @@ class ImageOptions:
     image_size: tuple[str, ...] = option(
         (),
         many(_size, r"\s*[,;]\s*|(?<=\d)\s+(?=\d)"),
-        "another axis: send a server synthetic photographs of this size, besides each prompt",
+        "send a server synthetic photographs, with a point for each size",
         "WxH",
         shape="list",
     )
-    images: int = option(1, integer(1, MAX_IMAGES), "how many images each request holds", "N")
+    images: int = option(1, integer(1, MAX_IMAGES), "images in each request", "N")

@@ -28,7 +28,7 @@ class OutputOptions:
     csv: str | None = option(
         "profile_generation.csv",
         path,
-        "the CSV that upstream's script would write",
+        "the CSV in the format of lmdeploy's script",
         "FILE",
         defaults={"throughput": "profile_throughput.csv", "capacity": None},
         affects_results=False,
@@ -36,14 +36,14 @@ class OutputOptions:
     log_level: str | None = option(
         None,
         choice("CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "TRACE", "NOTSET"),
-        "the engine's log level, such as INFO; also shows its output here (default: ERROR, to the log only)",
+        "show the engine's log from this level, such as INFO (default: ERROR, only saved)",
         "LEVEL",
         affects_results=False,
     )
     dry_run: bool = option(
         False,
         switch,
-        "show the points, engine settings and predicted memory; load nothing",
+        "show the plan and its memory, and load nothing",
         affects_results=False,
     )
     gpu_memory: int | None = option(
@@ -57,9 +57,7 @@ class OutputOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisionOptions:
-    resume: bool = option(
-        False, switch, "go on with the points in --out that are not ok", affects_results=False
-    )
+    resume: bool = option(False, switch, "measure the points in --out that are not ok", affects_results=False)
     redo: tuple[str, ...] = option(
         (),
         many(text),
@@ -69,19 +67,19 @@ class SupervisionOptions:
         affects_results=False,
     )
     reuse_engine: bool = option(
-        False, switch, "keep one worker for the points that can share an engine", defaults={"capacity": True}
+        False, switch, "keep the engine loaded between points that can share it", defaults={"capacity": True}
     )
     load_timeout: float | None = option(
         None,
         positive,
-        "give up on loading after S seconds (default: only after 30 minutes without a sign of work)",
+        "give up on loading after S seconds (default: after 30 idle minutes)",
         "S",
         affects_results=False,
     )
     stall_timeout: float = option(
         900.0,
         positive,
-        "fail a request that is silent for S seconds, and the point if the next ones are too",
+        "fail a request after S silent seconds, and the point if more follow",
         "S",
         affects_results=False,
     )
@@ -93,19 +91,19 @@ class PlacementOptions:
         (), many(text), "the GPUs to use, by nvidia-smi's index or by UUID", "4,5,6,7", affects_results=False
     )
     wait_for_idle: bool = option(
-        False, switch, "before each load, wait until no other job is on those GPUs", affects_results=False
+        False, switch, "before loading, wait until no other job uses the GPUs", affects_results=False
     )
     parallel: int = option(
         1,
         integer(1, 1024),
-        "points, or capacity searches, at once, each on its own GPUs",
+        "points or searches at once, each on its own GPUs",
         "N",
         affects_results=False,
     )
     ray: str | None = option(
         None,
         text,
-        "run each point or search as a task on this Ray cluster, or take --client-nodes from it",
+        "the Ray cluster for points, searches or --client-nodes",
         "ADDRESS",
         affects_results=False,
     )

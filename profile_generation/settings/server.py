@@ -79,8 +79,7 @@ class ServerOptions:
     url: str | None = option(
         None,
         _url,
-        "profile the server at this address; its key comes from OPENAI_API_KEY, or with --api messages from "
-        "ANTHROPIC_API_KEY",
+        "profile this server; the key is OPENAI_API_KEY, or for --api messages ANTHROPIC_API_KEY",
         "URL",
     )
     server_cmd: str | None = option(
@@ -89,13 +88,13 @@ class ServerOptions:
     api: str = option(
         "completions",
         choice("completions", "chat", "responses", "messages"),
-        "completions, chat, responses or messages (default: the one that --url ends in, else completions)",
+        "completions, chat, responses or messages (default: as --url ends, else completions)",
         "API",
     )
     metrics_url: tuple[str, ...] = option(
         (),
         _metrics_urls,
-        "the server's Prometheus page, if it is not beside --url; repeat it for each replica",
+        "the server's Prometheus page, if not beside --url; repeat for each replica",
         "URL",
         shape="repeated",
         affects_results=False,
@@ -106,7 +105,7 @@ class ServerOptions:
     extra_body: dict[str, Any] = option(
         {},
         _extra_body,
-        "further request fields, as a JSON object or KEY=VALUE; null takes one of ours out; repeatable",
+        "more request fields, as JSON or KEY=VALUE; null removes one; repeatable",
         "JSON",
         shape="repeated",
     )

@@ -70,7 +70,7 @@ ENGINE_FLAGS = tuple(options_of(EngineOptions))
 def setting_name(key: object) -> str | None:
     """The setting that a flag or config key means, however it is spelled."""
     name = key_name(key)
-    name = {"async": "async_", "model_path": "model"}.get(name, name)
+    name = {"async": "async_", "model_path": "model", "output_len": "sharegpt_output_len"}.get(name, name)
     return name if name in OPTIONS else None
 
 

@@ -75,8 +75,8 @@ class TrafficOptions:
     dataset_name: str = option(
         "sharegpt",
         choice("sharegpt", "requests", "random"),
-        "sharegpt takes prompts and lengths from DATASET, whatever its format; requests sends each row as "
-        "written; random draws the lengths (default: requests for rows with a body, tools, media, a length "
+        "how to use DATASET: sharegpt takes prompts and lengths from any format; requests sends rows as "
+        "written; random draws lengths (default: requests if rows have a body, tools, media, a length "
         "limit or a timestamp, else sharegpt)",
         "NAME",
         commands=_DATA,
@@ -84,8 +84,9 @@ class TrafficOptions:
     sharegpt_output_len: int | None = option(
         None,
         integer(4, MAX_REQUEST_TOKENS),
-        "one output length, in place of the replies'",
+        "one output length for every row of DATASET",
         "N",
+        aliases=("--output-len",),
         commands=_DATA,
     )
     max_prompt_tokens: int = option(
@@ -101,7 +102,7 @@ class TrafficOptions:
         0.0, number(0, 1), "the shortest random length as a share of the longest", "SHARE", commands=_DATA
     )
     prompt_source: str | None = option(
-        None, path, "cut prompts from this file's text, in place of random token ids", "FILE"
+        None, path, "cut prompts from this text, not from random token ids", "FILE"
     )
     no_stream_output: bool = option(False, switch, "take each reply whole, at its end", commands=_DATA)
     skip_tokenize: bool = option(False, switch, "tokenize before the clock starts", commands=_DATA)
@@ -113,7 +114,7 @@ class TrafficOptions:
     rate: tuple[float, ...] = option(
         (),
         many(_RATE),
-        "open loop: arrivals a second, whether or not earlier ones are done",
+        "arrivals a second; they do not wait for earlier requests",
         "R",
         shape="list",
         commands=("sweep", "throughput"),
@@ -124,7 +125,7 @@ class TrafficOptions:
     burstiness: float = option(
         0.5, number(0.01, 1000), "the shape of gamma arrivals: under 1 is burstier than Poisson", "K"
     )
-    duration: float | None = option(None, positive, "start no request later than S seconds into a point", "S")
+    duration: float | None = option(None, positive, "start no request after S seconds", "S")
     stagger: float | str = option(
         0.0,
         _stagger,
@@ -145,7 +146,7 @@ class TrafficOptions:
     replay_speed: float | tuple[float, ...] = option(
         1.0,
         _speeds,
-        "play a trace F times as fast; 1,2,4 gives a point for each. A capacity search starts from it",
+        "play a trace F times as fast; 1,2,4 gives three points; a search starts here",
         "F",
         commands=_DATA,
     )
@@ -162,23 +163,27 @@ class TrafficOptions:
     slo: tuple[str, ...] = option(
         (),
         many(lambda raw: str(parse_limit(raw)), r"\s*[,;]\s*|(?<=s)\s+(?=[a-zA-Z])"),
-        "objectives, such as 'ttft.p99<=500ms' 'itl.p95<=50ms'",
+        "limits, such as 'ttft.p99<=500ms' 'itl.p95<=50ms'",
         "OBJECTIVE",
         shape="list",
     )
     group_by: str | None = option(
         None,
         group_field,
-        "also give the figures for each value of this field of the rows, or for ranges of prompt_tokens",
+        "figures for each value of a row's field; prompt_tokens gives ranges of length",
         "FIELD",
     )
     search: str = option(
-        "concurrency", choice("concurrency", "rate"), "concurrency or rate", "LOAD", commands=_SEARCH
+        "concurrency",
+        choice("concurrency", "rate"),
+        "what to raise, concurrency or rate",
+        "LOAD",
+        commands=_SEARCH,
     )
     max_concurrency: int = option(
         256,
         integer(1, MAX_SESSIONS * MAX_CLIENT_NODES),
-        "the search's upper bound; with --search rate, a cap on requests in flight, if you set it",
+        "the search's upper bound; with --search rate, a cap, if you set it",
         "N",
         commands=_SEARCH,
     )
@@ -188,17 +193,17 @@ class TrafficOptions:
     gpu_hour_price: float | None = option(
         None,
         positive,
-        "what one GPU costs an hour, for the cost of a million tokens",
+        "one GPU's hourly price, for the cost of tokens",
         "PRICE",
         affects_results=False,
     )
     server_gpus: int | None = option(
-        None, integer(1, 1_000_000), "how many GPUs the server has, for its cost", "N", affects_results=False
+        None, integer(1, 1_000_000), "the server's GPUs, for its cost", "N", affects_results=False
     )
     target_rate: float | None = option(
         None,
         _RATE,
-        "also give the replicas that R arrivals a second need",
+        "count the replicas for R arrivals a second",
         "R",
         commands=_SEARCH,
         affects_results=False,
