@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from profile_generation.cli import measure
 from profile_generation.cli.parser import Parser
 from profile_generation.errors import UsageError
 
-MEASURING_COMMANDS = ("throughput", "capacity")
+MEASURING_COMMANDS = ("sweep", "throughput", "capacity")
 OTHER_COMMANDS = ("report", "compare", "predict", "doctor", "calibrate")
 
 
@@ -19,6 +18,8 @@ def other_parser(command: str) -> Parser:
     module = importlib.import_module(f"profile_generation.cli.{command}")
     parser = Parser(prog=f"profile-generation {command}", description=module.__doc__)
     module.add_arguments(parser)
+    names = [f"[{a.metavar}]" if a.nargs == "?" else str(a.metavar) for a in parser._get_positional_actions()]
+    parser.usage = " ".join([parser.prog, *names, "[flags]"])
     parser.set_defaults(run_command=module.run)
     return parser
 
@@ -42,5 +43,6 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _complain(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(text, file=sys.stderr, flush=True)
+    from profile_generation.report.console import note
+
+    note(text)

@@ -22,7 +22,8 @@ _DESCRIPTIONS = {
 Measure first-token and per-token latency, throughput and memory over a grid of
 concurrencies and prompt/completion lengths, each point in a fresh process.
 
-other commands, each with its own --help:
+commands, each with its own --help:
+  sweep        this one, which need not be named
   throughput   real or random traffic from a data set
   capacity     the highest load that meets latency objectives
   report       CSV, tables and HTML again from a saved run
@@ -44,8 +45,9 @@ _EXAMPLES = {
   profile-generation throughput sharegpt.json MODEL -c 256 -n 5000
   profile-generation throughput sharegpt.json MODEL --rate 2 4 8 -n 1000""",
     "capacity": """\
-  profile-generation capacity MODEL -pt 512 -ct 128 --slo 'ttft.p99<=500ms' 'itl.p95<=50ms'
-  profile-generation capacity MODEL --vary tp=1,2 --slo 'ttft.p95<=1s' --search rate --target-rate 40""",
+  profile-generation capacity MODEL --slo 'ttft.p99<=500ms' 'itl.p95<=50ms'
+  profile-generation capacity MODEL --vary tp=1,2 --slo 'ttft.p95<=1s' \\
+      --search rate --target-rate 40""",
 }
 _EXIT_STATUSES = """\
 exit status: 0 every point is ok; 1 some point is not, the others are saved;

@@ -4,20 +4,40 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from profile_generation.cli.short_help import short_help
 from profile_generation.errors import UsageError, did_you_mean
 
 _MAY_HOLD_A_KEY = ("--header", "--server-cmd", "--extra-body")
 
 
+class _ShortHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        parser._print_message(short_help(parser) + "\n", sys.stdout)
+        parser.exit()
+
+
+class _Formatter(argparse.HelpFormatter):
+    """Folds the paragraphs of a description or an epilog, and keeps the lines of a list or of examples."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return "\n\n".join(
+            part if "\n  " in part else textwrap.fill(part, width) for part in text.split("\n\n")
+        )
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **arguments: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
-        super().__init__(
-            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **arguments
+        super().__init__(allow_abbrev=False, add_help=False, formatter_class=_Formatter, **arguments)
+        self.add_argument(
+            "-h", action=_ShortHelp, nargs=0, default=argparse.SUPPRESS, help="show the common flags"
         )
+        self.add_argument("--help", action="help", help="show all flags")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See '{self.prog} --help'.")

@@ -40,6 +40,9 @@ class OutputOptions:
         "LEVEL",
         affects_results=False,
     )
+    verbose: bool = option(
+        False, switch, "print every point's block, table and warning", affects_results=False
+    )
     dry_run: bool = option(
         False,
         switch,

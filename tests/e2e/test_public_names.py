@@ -44,7 +44,7 @@ def header_of(write):
 
 
 def public_names():
-    parsers = {command: build_parser(command) for command in ("sweep", *MEASURING_COMMANDS)}
+    parsers = {command: build_parser(command) for command in MEASURING_COMMANDS}
     parsers |= {command: other_parser(command) for command in OTHER_COMMANDS}
     return {
         **{
