@@ -15,8 +15,7 @@ from profile_generation.errors import UsageError
 from profile_generation.placement.gpus import gpu_pool, local_gpus
 from profile_generation.placement.parallel import Lanes
 from profile_generation.placement.serial import Place, run_serially
-from profile_generation.report.console import note, say
-from profile_generation.report.sections.capacity import last_word
+from profile_generation.report.console import note
 from profile_generation.report.table import Table
 from profile_generation.settings.checks import check_variants
 from profile_generation.settings.settings import Settings
@@ -41,8 +40,11 @@ def measure(settings: Settings) -> Run:
         if settings.command == "capacity":
             return _search_capacity(settings, variants)
         specs = plan_points(variants)
-        _announce(specs)
-        with _placement(settings, specs) as run_jobs, open_sweep(settings, specs) as sweep:
+        announced = _announce(specs)
+        with (
+            _placement(settings, specs) as run_jobs,
+            open_sweep(settings, specs, announced=announced) as sweep,
+        ):
             jobs = sweep.jobs(specs)
             sweep.display.expect(len(jobs))
             run_jobs(sweep, jobs, None)
@@ -52,12 +54,10 @@ def measure(settings: Settings) -> Run:
 def _search_capacity(settings: Settings, variants: Sequence[Variant]) -> Run:
     planned = plan_searches(variants)
     ends = bounds(planned)
-    _announce([spec for spec in ends if spec.most_sessions == 1 or spec.dataset.timed])
-    with _placement(settings, ends) as run_jobs, open_sweep(settings, [], largest=ends) as sweep:
+    announced = _announce([spec for spec in ends if spec.most_sessions == 1 or spec.dataset.timed])
+    with _placement(settings, ends) as run_jobs, open_sweep(settings, [], ends, announced) as sweep:
         searches = Searches(sweep, planned)
         run_jobs(sweep, searches.first_jobs(), searches.following)
-    if len(planned) == 1:
-        say(f"\n{last_word(sweep.run)}")
     return sweep.run
 
 
@@ -131,15 +131,17 @@ def preview(settings: Settings) -> list[Table]:
     return dry_run(settings, specs)
 
 
-def _announce(specs: Sequence[PointSpec]) -> None:
-    """Say what was understood of a trace, and the warnings that are known before anything loads."""
+def _announce(specs: Sequence[PointSpec]) -> set[str]:
+    """Say what was understood of a trace, and the warnings that are known before anything loads. Returns those."""
     traced = [spec for spec in specs if spec.dataset.trace]
     for line in dict.fromkeys(
         summary(s.dataset, str(s.settings.dataset), speed_of(s.settings, s)) for s in traced
     ):
         note(line)
-    for message in dict.fromkeys(message for spec in specs for _, message in spec.warnings):
-        note(f"warning: {message}")
+    codes = {message: code for spec in specs for code, message in spec.warnings}
+    for message, code in codes.items():
+        note(f"warning ({code}): {message}")
+    return set(codes)
 
 
 def _prepare(settings: Settings) -> tuple[Settings, list[Variant]]:

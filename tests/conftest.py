@@ -18,6 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
+# Tests look for whole sentences, which a stated width would fold.
+os.environ.pop("COLUMNS", None)
 # Tests start thousands of interpreters, and install packages without compiling them. Many container images
 # forbid saving bytecode, and then each start would compile all that it imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     for mode in dict.fromkeys(arguments.mode):
         steps = []
         for step in run_ladder(mode, arguments.max_concurrency, arguments.gap_ms, arguments.tolerance / 100):
-            say(f"{mode}, {step.streams:,} streams: {step.problem or 'trusted'}")
+            say(f"{mode}, {step.streams:,} streams: {'not trusted' if step.problem else 'trusted'}")
             steps.append(step)
         print_tables([table(mode, steps, arguments.gap_ms, arguments.tolerance / 100)])
         if steps[0].true is None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from profile_generation.protocol.nodes import ClientNode
 from profile_generation.protocol.plan import Plan
-from profile_generation.protocol.recorder import Recorder, RequestRecord, Series
+from profile_generation.protocol.recorder import Pace, Recorder, RequestRecord, Series
 
 
 @dataclass
@@ -75,6 +75,7 @@ class Progress:
     tokens: int
     requests_done: int
     requests_in_flight: int
+    paces: list[Pace] = field(default_factory=list)
 
 
 @dataclass

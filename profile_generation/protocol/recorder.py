@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from array import array
 from dataclasses import dataclass, field
-from typing import Dict, List, Tuple, TypeVar
+from typing import Dict, List, Optional, Tuple, TypeVar
 
 from profile_generation.protocol.failures import RequestError
 
@@ -19,6 +20,10 @@ STALLED = "stalled"
 LONGEST_RETRY_WAIT_S = 120.0
 #: Readings over time, as (monotonic ns, value): each key of `memory()`, and `gc_pause_ms` at its start.
 Series = Dict[str, List[Tuple[int, float]]]
+#: A request's wait for its first token, and its recent time a token if it has had a second chunk, in ns.
+Pace = Tuple[int, Optional[float]]
+#: The chunks that a pace is taken over, and the requests in flight that are asked for theirs.
+PACE_CHUNKS, PACE_REQUESTS = 32, 8
 T = TypeVar("T")
 
 
@@ -65,6 +70,16 @@ class RequestRecord:
         if tokens > 1:
             self.big_chunks.extend((len(self.times_ns) - 1, tokens))
             self.extra_tokens += tokens - 1
+
+    def pace(self) -> Pace | None:
+        """For the live line. None before the first token."""
+        chunks = len(self.times_ns)
+        if not chunks:
+            return None
+        gaps = min(chunks - 1, PACE_CHUNKS)
+        span_ns = self.times_ns[chunks - 1] - self.times_ns[chunks - 1 - gaps]
+        token_ns = span_ns / gaps * chunks / (chunks + self.extra_tokens) if gaps else None
+        return self.times_ns[0] - self.start_ns, token_ns
 
     def fail(self, cause: str, error: str) -> None:
         """The first failure stands: later ones are its consequences."""
@@ -143,6 +158,11 @@ class Recorder:
         tokens = self._taken_tokens + sum(record.tokens for record in ended)
         flying = [*((1, record.tokens) for record in list(self.in_flight)), *list(self.elsewhere.values())]
         return tokens + sum(n for _, n in flying), self._taken + len(ended), sum(n for n, _ in flying)
+
+    def paces(self) -> list[Pace]:
+        """Those of a few requests in flight, so that the cost does not grow with the load."""
+        streaming = (record.pace() for record in list(self.in_flight)[: 8 * PACE_REQUESTS])
+        return list(itertools.islice(filter(None, streaming), PACE_REQUESTS))
 
 
 def _drained(items: list[T]) -> list[T]:

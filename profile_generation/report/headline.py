@@ -40,6 +40,8 @@ class Headline:
     table: Table | None = None
     #: What makes the answer less sure, and what it leaves out.
     doubts: list[str] = field(default_factory=list)
+    #: Those of the doubts that only restate a warning, for a reader who is shown the warnings too.
+    restated: list[str] = field(default_factory=list)
     #: The points that are the answer, the best first. One that misses an objective is never among them.
     points: list[Point] = field(default_factory=list)
 
@@ -54,6 +56,9 @@ def headline(run: Run) -> Headline:
         found = _within_objectives(run)
     else:
         found = _throughput(run)
+    restated = [*_warned(found.points), *_warned(found.points[:1]), *capacities.warned(run)]
+    restated += [notice.message for point in run.points for notice in point.warnings]
+    found = replace(found, restated=[line for line in found.doubts if line in restated])
     if any(point.simulated for point in run.points):
         found = replace(found, lead=f"{found.lead[:-1]} (simulated):")
     return found
@@ -111,7 +116,7 @@ def _searches(run: Run) -> Headline:
     if tone == "good" and any(len(group) > 1 and not group[0].winner for group in by_shape(run.capacities)):
         tone = "note"
     text = " ".join([text, *capacities.verdicts(run)])
-    return Headline(tone, lead, text, lines, capacities.ranking(run), doubts, _answering(run, leaders))
+    return Headline(tone, lead, text, lines, capacities.ranking(run), doubts, points=_answering(run, leaders))
 
 
 def _within_objectives(run: Run) -> Headline:
@@ -132,7 +137,7 @@ def _within_objectives(run: Run) -> Headline:
     else:
         text = f"none, on any of the {len(found)} curves."
     lines = [f"{curve.name}: {_within_words(each)}" for curve, each in found]
-    return Headline(tone, lead, text, lines, _within_table(found), doubts, best)
+    return Headline(tone, lead, text, lines, _within_table(found), doubts, points=best)
 
 
 def _one_point(point: Point, found: Headline, within: str) -> Headline:

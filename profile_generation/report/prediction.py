@@ -14,6 +14,7 @@ from profile_generation.predict.outcome import FIGURES
 from profile_generation.predict.prediction import Estimate
 from profile_generation.predict.question import Question
 from profile_generation.predict.variants import LIMITS, PredictedPoint, variant_key
+from profile_generation.report.console import folded_command
 from profile_generation.report.model_words import model_sentences
 from profile_generation.report.sections.cost import gpu_notes
 from profile_generation.report.table import ABSENT, Table, figure, some
@@ -147,8 +148,7 @@ def _advice(advice: Advice) -> str:
         f"{prompt}→{output}" for prompt, output in advice.shapes
     ]
     sentence = f"Measuring {', '.join(new)} would help most. This does so, beside the run's own points:"
-    # The command stays on one line, so that it can be copied.
-    return f"\n{_wrapped(sentence)}\n  {advice.command}"
+    return f"\n{_wrapped(sentence)}\n{folded_command(advice.command)}"
 
 
 def _capacity(found: PredictedCapacity, question: Question) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from profile_generation.protocol.nodes import ClientNode
+from profile_generation.report.progress import Pulse
 from profile_generation.store.schema.placement import Placement
 from profile_generation.store.schema.run import Hardware, Repeat
 from profile_generation.workload.spec import PointSpec
@@ -62,12 +63,15 @@ class Started:
 class Phase:
     name: str
     total_tokens: int | None = None
+    #: Then `name` is a sentence that says what for.
+    is_wait: bool = False
 
 
 @dataclass(frozen=True)
 class Advanced:
     #: How many have arrived in this phase.
     tokens: int
+    pulse: Pulse | None = None
 
 
 @dataclass(frozen=True)

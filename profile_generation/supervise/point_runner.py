@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import statistics
+import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from profile_generation.backends.table import backend_of
 from profile_generation.errors import UsageError
@@ -36,6 +37,7 @@ from profile_generation.supervise.job import (
     Started,
 )
 from profile_generation.supervise.loaded_engine import LoadedEngine
+from profile_generation.supervise.pulse import PulseMeter
 from profile_generation.supervise.server import honour_retry_after
 from profile_generation.supervise.server_metrics import begin_scraping, end_scraping
 from profile_generation.supervise.torch_trace import summarize
@@ -134,7 +136,7 @@ class PointRunner:
         else:
             self.close()
             if job.spec.settings.wait_for_idle and may_use_gpus(job.spec.settings):
-                wait_for_idle(job.gpus, lambda text: emit(Phase(text)))
+                wait_for_idle(job.gpus, lambda text: emit(Phase(text, is_wait=True)))
             emit(Phase("loading"))
             self._engine = LoadedEngine(job)
             self._engine.open()
@@ -153,8 +155,8 @@ class PointRunner:
             engine.monitor.begin()
         warmup: list[RequestRecord] = []
         for plan in planned.warmup:
-            with _phase(engine, plan, "warming up", emit) as on_progress:
-                warmup = engine.worker.run(plan, on_progress).requests
+            with _phase(engine, plan, "warming up", emit):
+                warmup = engine.worker.run(plan, lambda progress: emit(Advanced(progress.tokens))).requests
             status, error = judge(Tally(warmup), advice)
             if status in ("out_of_memory", "timed_out"):
                 raise WorkerFailed(status, f"in warm-up, {error}")
@@ -162,7 +164,7 @@ class PointRunner:
                 repeat.warnings.append(
                     Notice("warmup_failed", f"the figures may include a cold start: in warm-up, {error}")
                 )
-        honour_retry_after(warmup, lambda text: emit(Phase(text)))
+        honour_retry_after(warmup, lambda text: emit(Phase(text, is_wait=True)))
         tally = _record(job, engine, _staggered(planned, warmup), repeat, emit)
         repeat.status, repeat.error = judge(tally, advice, Tally(warmup))
         repeat.warnings += _rows_reused(job.spec, tally, repeat)
@@ -180,12 +182,12 @@ class PointRunner:
 
 
 @contextlib.contextmanager
-def _phase(engine: LoadedEngine, plan: Plan, name: str, emit: Emit) -> Iterator[Callable[[Progress], object]]:
-    """Gives the function that shows the plan's progress. A server that dies meanwhile is the failure."""
+def _phase(engine: LoadedEngine, plan: Plan, name: str, emit: Emit) -> Iterator[None]:
+    """Announces a plan's phase. A server that dies meanwhile is the failure."""
     is_timed = plan.duration_s or plan.sequel
     emit(Phase(name, None if is_timed else sum(turn.max_new_tokens for turn in plan.turns)))
     try:
-        yield lambda progress: emit(Advanced(progress.tokens))
+        yield
     finally:
         if engine.server:
             engine.server.check_alive()
@@ -199,6 +201,7 @@ def _record(job: Job, engine: LoadedEngine, plan: Plan, repeat: Repeat, emit: Em
 
         def keep(part: Recorded) -> None:
             tally.add(part.requests)
+            meter.add(part.requests)
             journal.add(part)
             if plan.duration_s and tally.failed_in_a_row >= MOST_FAILURES_IN_A_ROW:
                 why = judge(tally, engine.worker.advice)[1]
@@ -206,11 +209,15 @@ def _record(job: Job, engine: LoadedEngine, plan: Plan, repeat: Repeat, emit: Em
                     "failed", f"given up after {tally.failed_in_a_row:,} failures in a row. {why}"
                 )
 
+        def show(progress: Progress) -> None:
+            emit(Advanced(progress.tokens, meter.read(progress, time.monotonic())))
+
         repeat.incomplete = True
         begin_scraping(job, engine)
+        meter = PulseMeter(plan.stream, time.monotonic())
         try:
-            with _phase(engine, plan, "measuring", emit) as on_progress:
-                start_ns = engine.worker.stream(plan, keep, on_progress)
+            with _phase(engine, plan, "measuring", emit):
+                start_ns = engine.worker.stream(plan, keep, show)
         finally:
             journal.add(Recorded([], end_scraping(job, engine, repeat, tally.span_ns)))
     recording = read_journal(job.folder, start_ns)[1]

@@ -14,8 +14,6 @@ from msgspec.structs import replace
 
 from profile_generation.analysis.ranking import merged, ranked, shape_of
 from profile_generation.errors import UsageError
-from profile_generation.report.console import note
-from profile_generation.report.sections.capacity import probe_verdict
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.variants import Variant
 from profile_generation.store.schema.run import Point
@@ -141,7 +139,6 @@ class Searches:
                 why = (point.error or point.status).splitlines()[0]
                 step = Capacity(outcome="none", missed_point=point.id, binding=point.status, load_error=why)
                 break
-            note(probe_verdict(point))
             step = steps.send(point)
         steps.close()
         self._answer(search, step, points)

@@ -8,7 +8,7 @@ import datetime
 import platform
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from profile_generation.analysis.cost import price
@@ -16,10 +16,11 @@ from profile_generation.analysis.nodes import nodes_differ
 from profile_generation.analysis.point import load_repeat, summarize, summarize_repeat, update_status
 from profile_generation.errors import UsageError
 from profile_generation.report.console import note
+from profile_generation.report.ending import print_ending, print_files
 from profile_generation.report.guard import costing_only
 from profile_generation.report.html.page import HTML_FILE, write_html
+from profile_generation.report.point_lines import print_point
 from profile_generation.report.progress import Display
-from profile_generation.report.terminal import print_point, print_run
 from profile_generation.report.throughput_csv import append_throughput
 from profile_generation.settings.config import CONFIG_FILE, config_text, saved_form
 from profile_generation.settings.secrets import scrub
@@ -49,7 +50,7 @@ class Sweep:
 
     def __init__(self, settings: Settings, run: Run, sizing: Sequence[PointSpec]) -> None:
         self.settings, self.run = settings, run
-        self.display = Display()
+        self.display = Display(settings.verbose)
         self._points = {point.id: point for point in run.points}
         self._sizing = Sizing(run, sizing)
         #: By variant: how its last load failed, and why its other points are left out.
@@ -133,7 +134,6 @@ class Sweep:
                     point.repeats[job.repeat].error = reason
                     update_status(point)
                     self._files.changed(point)
-                self.display.job_done()
                 return False
             if point.repeats[job.repeat].status != "pending":
                 # Saved before its files go, so that run.json never speaks of files that are not there.
@@ -182,15 +182,14 @@ class Sweep:
             appended = self.settings.command == "throughput" and point.status == repeat.status == "ok"
             if appended and self.settings.csv:
                 self._append_csv(point, Path(self.settings.csv))
-        self.display.job_done()
         if outcome.bad_input and not self._has_loaded:
             self._hopeful.discard(repr(job.spec.varied))
             if not (self._hopeful and self.settings.command == "capacity"):
                 raise UsageError(f"{repeat.error}\nThe log is {job.folder / LOG_FILE}")
         with costing_only(f"the summary of {point.id}"):
-            print_point(self.run, point, repeat, job.folder / LOG_FILE, self._said)
+            print_point(self.run, point, repeat, job.folder / LOG_FILE, self.settings.verbose, self._said)
         if _replaces_good(job):
-            note("The point keeps its earlier measurement.")
+            note(f"The point keeps its earlier measurement. The new one's log is {job.folder / LOG_FILE}")
         self._has_loaded |= not outcome.load_failed
         self._count_load_failure(repr(job.spec.varied), repeat.error if outcome.load_failed else None)
 
@@ -259,11 +258,15 @@ def _replaces_good(job: Job) -> bool:
 
 @contextlib.contextmanager
 def open_sweep(
-    settings: Settings, specs: Sequence[PointSpec], largest: Sequence[PointSpec] = ()
+    settings: Settings,
+    specs: Sequence[PointSpec],
+    largest: Sequence[PointSpec] = (),
+    announced: Collection[str] = (),
 ) -> Iterator[Sweep]:
     """Open the run folder, and save and report the run at the end, even after an interruption.
 
-    `largest` are points that size the engine and need not be measured.
+    `largest` are points that size the engine and need not be measured. `announced` has the warnings
+    that have been shown already.
     """
     folder = Path(settings.out) if settings.out else new_folder(settings.model)
     with locked(folder):
@@ -289,9 +292,9 @@ def open_sweep(
         except KeyboardInterrupt:
             with interrupts.shielded():
                 sweep.mark_interrupted()
-                _conclude(sweep)
+                _conclude(sweep, announced)
             raise
-        _conclude(sweep)
+        _conclude(sweep, announced)
 
 
 def _open_run(settings: Settings, folder: Path) -> Run:
@@ -313,7 +316,7 @@ def _open_run(settings: Settings, folder: Path) -> Run:
     )
 
 
-def _conclude(sweep: Sweep) -> None:
+def _conclude(sweep: Sweep, announced: Collection[str]) -> None:
     sweep.pool_all()
     sweep.save()
     try:
@@ -321,4 +324,5 @@ def _conclude(sweep: Sweep) -> None:
             write_html(sweep.run)
     except OSError as error:
         note(f"warning: cannot write report.html: {error.strerror}. `report` makes it again.")
-    print_run(sweep.run, sweep.settings.csv)
+    print_ending(sweep.run, sweep.settings.verbose, announced)
+    print_files(sweep.run, sweep.settings.csv)

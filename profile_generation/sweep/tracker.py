@@ -30,7 +30,7 @@ class JobTracker:
         self._sweep, self.following = sweep, following
         #: The jobs that the sweep has not finished, in grid order, with the outcome of each that waits its turn.
         self._open: dict[_Key, tuple[Job, Outcome] | None] = dict.fromkeys(job.key for job in jobs)
-        #: The machine and the progress bar of each job between `Started` and `Released`.
+        #: The machine and the live line of each job between `Started` and `Released`.
         self._running: dict[_Key, tuple[str, PointProgress]] = {}
         #: The jobs that have run beside another on one machine.
         self._shared: set[_Key] = set()
@@ -40,10 +40,10 @@ class JobTracker:
         match event:
             case Started(machine=machine):
                 return self._begin(job, machine)
-            case Phase(name, total_tokens):
-                self._running[job.key][1].phase(name, total_tokens)
-            case Advanced(tokens):
-                self._running[job.key][1].advance(tokens)
+            case Phase(name, total_tokens, is_wait):
+                self._running[job.key][1].phase(name, total_tokens, is_wait)
+            case Advanced(tokens, pulse):
+                self._running[job.key][1].advance(tokens, pulse)
             case Measured(outcome):
                 outcome.repeat.host_shared = job.key in self._shared
                 self._sweep.record(job, outcome)

@@ -85,7 +85,7 @@ def _run(driver: Driver, plan: Plan, channel: Channel) -> Result:
         with contextlib.suppress(OSError):
             send_recorded()
             if next(sends) % SENDS_A_PROGRESS == 0:
-                channel.send(Progress(*recorder.progress()))
+                channel.send(Progress(*recorder.progress(), recorder.paces()))
 
     try:
         with polling(report, [SEND_PERIOD_S]), quiet_window(recorder):

@@ -44,7 +44,7 @@ def command_line(*arguments):
 
 def environment(extra=None):
     """With the repository importable, so that `--backend tests.support.engines:Name` works."""
-    return {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "200", **(extra or {})}
+    return {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "2000", **(extra or {})}
 
 
 def cli(cwd, *arguments, env=None, timeout=400):

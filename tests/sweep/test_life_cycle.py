@@ -81,7 +81,7 @@ class ScriptedSweep:
     def __init__(self, command="sweep", refuses=""):
         self.run, self.calls, self.saved = SimpleNamespace(command=command), [], {}
         self._refuses, self._has_loaded = refuses, False
-        bar = SimpleNamespace(phase=lambda name, total: self.calls.append(name), close=lambda: None)
+        bar = SimpleNamespace(phase=lambda name, *_: self.calls.append(name), close=lambda: None)
         self.display = SimpleNamespace(watch=lambda point, repeat: bar)
 
     def add(self, spec):

@@ -15,7 +15,6 @@ from profile_generation.store.schema.traffic import Capacity
 from profile_generation.workload.key import PointKey, describe, identity
 
 COLUMNS: list[Column] = []
-WIDTH = 80
 _LIMITS = {"queue_growing": "growing queue", **dict.fromkeys(TOO_SHORT, "short probe")}
 #: The warnings that cast doubt on an answer.
 _DOUBTS = ("slo_few_samples", "slo_unmeasured", "prompts_reused", "host_busy", "gpu_shared")
@@ -50,7 +49,7 @@ def ranking(run: Run) -> Table:
     rows = [list(row) for row in zip(*columns.values())]
     tones = {(row, 0): "good" for row, each in enumerate(entries) if each.winner}
     title = titled("Capacity, best first", run.points)
-    return Table(title, list(columns), rows, list(_legend(run)), tones=tones, width=WIDTH)
+    return Table(title, list(columns), rows, list(_legend(run)), tones=tones)
 
 
 def name_of(run: Run, capacity: Capacity) -> str:
@@ -128,7 +127,6 @@ def wavering(probes: Sequence[Point]) -> list[str]:
 
 def doubts(run: Run) -> Iterator[str]:
     points = {point.id: point for point in run.points}
-    warned: dict[str, list[Capacity]] = {}
     for each in run.capacities:
         name, searches = name_of(run, each), each.repeats or [each]
         if errors := [one.load_error for one in searches if one.load_error]:
@@ -144,13 +142,21 @@ def doubts(run: Run) -> Iterator[str]:
             last = points.get(one.probes[-1]) if one.probes else None
             if one.point and last and last.id != one.point and not why_missed(last):
                 yield f"{label(last)} passed, above a load that missed, so that answer may be too low."
-        decisive = (points.get(end or "") for one in answers(each) for end in (one.point, one.missed_point))
-        for code in {w.code for point in decisive if point for w in point.warnings}.intersection(_DOUBTS):
-            warned.setdefault(code, []).append(each)
-    for code, which in sorted(warned.items()):
-        yield f"Warning {code} at the answer of {_names(run, which)}."
+    yield from warned(run)
     if any(repeat.host_shared for point in run.points for repeat in point.repeats):
         yield "Searches ran side by side on one host, and shared its CPUs."
+
+
+def warned(run: Run) -> list[str]:
+    points = {point.id: point for point in run.points}
+    by_code: dict[str, list[Capacity]] = {}
+    for each in run.capacities:
+        decisive = (points.get(end or "") for one in answers(each) for end in (one.point, one.missed_point))
+        for code in {w.code for point in decisive if point for w in point.warnings}.intersection(_DOUBTS):
+            by_code.setdefault(code, []).append(each)
+    return [
+        f"Warning {code} at the answer of {_names(run, which)}." for code, which in sorted(by_code.items())
+    ]
 
 
 def verdicts(run: Run) -> list[str]:

@@ -1,0 +1,136 @@
+"""How a run ends in the terminal: one table, the answer, what went wrong, and where the files are."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from profile_generation.report import sections
+from profile_generation.report.closing import closing_table
+from profile_generation.report.console import say, width
+from profile_generation.report.findings import findings
+from profile_generation.report.guard import costing_only
+from profile_generation.report.headline import headline
+from profile_generation.report.sections.capacities import has_several
+from profile_generation.report.sections.first_token import verdict
+from profile_generation.report.table import Table, label
+from profile_generation.report.terminal import print_answer, print_tables
+from profile_generation.store.folder import LOG_FILE, RESULTS_FILE, RUN_FILE, repeat_folder
+from profile_generation.store.schema.run import Point, Run
+
+#: A first token that comes sooner is explained only if it misses an objective.
+_NOTABLE_TTFT_MS = 100.0
+#: Nor is one whose time went to these, which hold no surprise or no remedy.
+_UNTELLING = ("own_prefill", "unknown")
+
+
+def print_ending(run: Run, verbose: bool, announced: Collection[str] = ()) -> None:
+    """`announced` has the warnings that were shown before the run began."""
+    said = list(announced)
+    with costing_only("the closing table"):
+        tables = _all_tables(run) if verbose else [closing_table(run, width())]
+        print_tables(tables)
+        said += [line for table in tables if not table.detail for line in table.notes]
+    telling = run.points if verbose else _telling(run)
+    with costing_only("the answer"):
+        found = headline(run)
+        doubts = [line for line in found.doubts if line not in found.restated]
+        # The ranking of several searches has a row for each of these lines.
+        print_answer(str(found), [*(() if has_several(run) else found.lines), *doubts])
+        for sentence in _explanations(run):
+            if sentence not in said:
+                say(sentence, hang=2)
+    for text in (*_failures(run, telling), *_warnings(run, telling, said)):
+        say(text, hang=2)
+
+
+def _all_tables(run: Run) -> list[Table]:
+    """The ranking of several searches comes last, and without the doubts and verdicts that the answer has."""
+    if not has_several(run):
+        return sections.tables(run)
+    ranking = closing_table(run, width())
+    return [*(table for table in sections.tables(run) if table.title != ranking.title), ranking]
+
+
+def _telling(run: Run) -> list[Point]:
+    """The points whose troubles matter. In a search, those are the probes on either side of an answer."""
+    if not run.capacity or run.capacity.outcome == "unfinished":
+        return run.points
+    searches = [one for each in run.capacities or [run.capacity] for one in each.repeats or [each]]
+    # Among several searches, an engine that cannot load is one of the answer's doubts.
+    searches = [each for each in searches if not (each.load_error and has_several(run))]
+    ends = {end for each in searches for end in (each.point, each.missed_point)}
+    return [point for point in run.points if point.id in ends]
+
+
+def _explanations(run: Run) -> Iterator[str]:
+    """Why first tokens were slow and streams stalled. A search explains only what limits it."""
+    if run.capacity:
+        limiting = [point for point in run.points if point.id == run.capacity.missed_point]
+        run = replace(run, points=limiting)
+    missed = {o.metric for point in run.points if point.slo for o in point.slo.objectives if not o.met}
+    wanted = {"first_token": "ttft_ms" in missed, "stalls": not run.capacity or bool(missed - {"ttft_ms"})}
+    if not run.capacity and (worst := verdict(run)):
+        slowest = worst.splits.slowest
+        wanted["first_token"] |= slowest.ttft_ms >= _NOTABLE_TTFT_MS and slowest.cause not in _UNTELLING
+    if run.capacity and wanted["first_token"]:
+        wanted["stalls"] = False
+    for finding in findings(run):
+        if wanted.get(finding.kind):
+            yield finding.text if finding.kind == "first_token" else f"{finding.lead} {finding.text}"
+
+
+def _where(points: Sequence[Point]) -> str:
+    return label(points[0]) + (f" and {len(points) - 1} more" if points[1:] else "")
+
+
+def _failures(run: Run, points: Sequence[Point]) -> Iterator[str]:
+    """Each kind of failure once, with its first point's words and log."""
+    kinds: dict[str, list[Point]] = {}
+    for point in points:
+        if point.error:
+            kinds.setdefault(re.sub(r"0x[0-9a-f]+|\d+", "#", point.error.splitlines()[0]), []).append(point)
+    for failed in kinds.values():
+        first = failed[0]
+        lines = f"{_where(failed)}: {first.status}: {first.error}".splitlines()
+        logs = (repeat_folder(run, first, each.index) / LOG_FILE for each in first.repeats if each.error)
+        yield "\n  ".join(lines + [f"log: {shown(log)}" for log in logs if log.is_file()][:1])
+    if pending := [point for point in points if point.status == "pending" and not point.error]:
+        yield f"{_where(pending)}: not measured. Go on with --resume."
+
+
+def _warnings(run: Run, points: Sequence[Point], said: Collection[str]) -> Iterator[str]:
+    """Each code once, in the words of its first point, unless those have been `said`."""
+    # The answer of a single search has these, with their remedies.
+    only = None if has_several(run) else run.capacity
+    answered = {only.binding, only.host_busy and "host_busy"} if only else set()
+    by_code: dict[str, dict[str, tuple[Point, str]]] = {}
+    for point in points:
+        for notice in point.warnings:
+            if notice.code not in answered and not any(notice.message in line for line in said):
+                by_code.setdefault(notice.code, {}).setdefault(point.id, (point, notice.message))
+    for code, warned in by_code.items():
+        where, messages = zip(*warned.values())
+        is_general = len(where) == len(points) and len(set(messages)) == 1
+        yield f"warning ({code}){'' if is_general else f' at {_where(where)}'}: {messages[0]}"
+
+
+def shown(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def print_files(run: Run, csv_copy: str | None) -> None:
+    folder = Path(run.path)
+    names = [
+        name for name in ("report.html", RESULTS_FILE, RUN_FILE, "config.yaml") if (folder / name).exists()
+    ]
+    for point in run.points:
+        for repeat in (each for each in point.repeats if each.traces):
+            say(f"Torch trace: {shown(repeat_folder(run, point, repeat.index) / repeat.traces[0].file)}", 2)
+    say(f"Saved in {shown(folder)}: {', '.join(names)}, points/", hang=2)
+    if csv_copy and Path(csv_copy).is_file():
+        say(f"CSV: {csv_copy}", hang=2)
