@@ -15,6 +15,7 @@ NOTED_PAUSE_NS = 200_000
 
 
 def window_facts() -> dict[str, Any]:
+    """The switch interval is left alone, since a shorter one only raises the stamps' p99 under many threads."""
     return {
         "switch_interval_ms": sys.getswitchinterval() * 1e3,
         "gc_frozen": True,

@@ -156,12 +156,43 @@ def test_the_python_snippets_run(tmp_path):
     assert measure(tmp_path, *split(commands_in(blocks(page, "sh")[0])[0])[1]).status == 0
 
 
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(folder, link):
+    path, _, anchor = link.partition("#")
+    return (folder / path).exists() and (not anchor or anchor in anchors(folder / path))
+
+
+def test_a_link_resolves_only_to_a_file_and_a_heading_that_exist(tmp_path):
+    (tmp_path / "a.md").write_text("## The `report` command, again\n```sh\n# comment\n```\n")
+    links = ["a.md", "a.md#the-report-command-again", "a.md#comment", "a.md#report", "b.md"]
+    assert [resolves(tmp_path, link) for link in links] == [True, True, False, False, False]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_links_and_benchmarks_exist(page):
     text = page.read_text()
-    targets = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
-    targets += [ROOT / "benchmarks" / f"{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
-    assert [target for target in targets if not target.exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)", text.replace("](#", f"]({page.name}#"))
+    paths = [f"benchmarks/{name}.py" for name in re.findall(r"\bbenchmarks\.(\w+)", text)]
+    paths += re.findall(r"\b(?:benchmarks|configs|profile_generation|scripts|tests)/[\w./-]*\w", text)
+    assert [link for link in links if not resolves(page.parent, link)] == []
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = ("profile_generation", "benchmarks", "configs", "scripts")
+    suffixes = (".py", ".c", ".html", ".js", ".sh", ".yaml")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in suffixes]
+    named = {
+        link for path in files for link in re.findall(r"\bdocs/[\w-]+\.\w+(?:#[\w-]+)?", path.read_text())
+    }
+    assert "docs/metrics.md" in named
+    assert [link for link in named if not resolves(ROOT, link)] == []
 
 
 def test_the_paths_in_the_architecture_exist():

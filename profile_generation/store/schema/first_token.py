@@ -1,4 +1,4 @@
-"""Where first-token time went. docs/first-token.md defines each part."""
+"""Where first-token time went. docs/report.md defines each part."""
 
 from __future__ import annotations
 

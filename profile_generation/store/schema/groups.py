@@ -1,4 +1,4 @@
-"""The figures of a part of a point's requests. docs/groups.md defines them."""
+"""The figures of a part of a point's requests. docs/report.md defines them."""
 
 from __future__ import annotations
 
