@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.usage import peak_memory_bytes
+
 REQUESTS = 5000
 
 
@@ -55,9 +57,7 @@ def read(how, path):
             held = sample(rows, make_settings("throughput", {"dataset": path}), tokenizer, REQUESTS).rows
         assert len(held) == REQUESTS
     seconds = time.perf_counter() - start
-    # Unlike ru_maxrss, this does not inherit the parent's peak.
-    status = Path("/proc/self/status").read_text()
-    print(seconds, int(status.split("VmHWM:")[1].split()[0]) * 1024)
+    print(seconds, peak_memory_bytes())
 
 
 def best_of_two(how, path):

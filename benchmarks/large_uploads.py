@@ -22,6 +22,7 @@ import httptools
 import numpy as np
 import psutil
 
+from benchmarks.usage import peak_memory_bytes
 from profile_generation.client.dialect import Dialect
 from profile_generation.client.reply import Reply
 from profile_generation.client.transport import connection, upload
@@ -92,15 +93,14 @@ def sink():
 
 def peak_memory_mb(command):
     """Run a command. Returns its own peak and its largest child's, as the kernel records them."""
-    peaks_kib = {}
+    peaks_bytes = {}
     with psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as parent:
         while parent.poll() is None:
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 for each in (parent, *parent.children(recursive=True)):
-                    status = Path(f"/proc/{each.pid}/status").read_text()
-                    peaks_kib[each.pid] = int(status.split("VmHWM:")[1].split()[0])
+                    peaks_bytes[each.pid] = peak_memory_bytes(each.pid)
             time.sleep(0.1)
-    return peaks_kib.pop(parent.pid) * 1.024e-3, max(peaks_kib.values()) * 1.024e-3
+    return peaks_bytes.pop(parent.pid) / 1e6, max(peaks_bytes.values()) / 1e6
 
 
 def memory_row(url, requests, concurrency):

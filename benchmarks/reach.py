@@ -8,7 +8,6 @@ The first three are the default, and take under ten minutes. The tables are Mark
 
 import argparse
 import dataclasses
-import re
 import statistics
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import psutil
 import trustme
 
 from benchmarks import peers
-from benchmarks.usage import Usage
+from benchmarks.usage import Usage, peak_memory_bytes
 from profile_generation.analysis.latency import metrics
 from profile_generation.client.transport import inbox
 from profile_generation.diagnostics.calibrate import ROUNDS, Calibration
@@ -243,8 +242,8 @@ def memory(_):
         ):
             measured, _ = probe.measure(64, TOKENS)
             (worker,) = (each for each in psutil.Process().children() if str(BOOT_SCRIPT) in each.cmdline())
-            peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{worker.pid}/status").read_text())[1]
-        rows.append([size(int(measured.chunk_tokens.sum()) * token_bytes), size(int(peak_kib) * 1024)])
+            peak_bytes = peak_memory_bytes(worker.pid)
+        rows.append([size(int(measured.chunk_tokens.sum()) * token_bytes), size(peak_bytes)])
     return Table("Client memory for the same tokens", ["text received", "peak memory"], rows)
 
 

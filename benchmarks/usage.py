@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,6 +11,11 @@ import psutil
 _PERIOD_S = 0.25
 #: Looking for new processes costs far more than reading the known ones, so it is done every few readings.
 _READINGS_PER_SEARCH = 4
+
+
+def peak_memory_bytes(pid="self"):
+    """The most that a process has held. Unlike ru_maxrss, it does not include its parent's peak."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 class Usage:
