@@ -80,8 +80,11 @@ class Pacer:
 
     def _play(self, cohort: list[Stream], script: Script, start_ns: int) -> _Sender:
         """The inner loop is the hot path. A stream whose socket does not take a chunk goes on by itself."""
+        sent_ns = sent_after_ns = 0
         for played, (after_ns, chunk) in enumerate(script, 1):
-            yield start_ns + after_ns
+            # After a delay it catches up at twice the pace. No engine sends its steps back to back.
+            yield max(start_ns + after_ns, sent_ns + (after_ns - sent_after_ns) // 2)
+            sent_ns, sent_after_ns = monotonic_ns(), after_ns
             for stream in cohort.copy():
                 data = stream.encrypt(chunk) if stream.encrypt else chunk
                 stream.chunk_ns.append(monotonic_ns())
