@@ -12,8 +12,7 @@ from profile_generation.errors import UsageError
 from profile_generation.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from profile_generation.api import load_run, profile
-    from profile_generation.store.schema.run import Point, Run
+    from profile_generation.api import Point, Run, load_run, profile
 
 __all__ = ["Point", "Run", "UsageError", "load_run", "profile"]
 
@@ -23,3 +22,8 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         return getattr(importlib.import_module("profile_generation.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Lets a prompt complete the names that are not imported yet."""
+    return [*__all__, "__version__"]

@@ -18,11 +18,11 @@ from profile_generation.store.schema.run import Point, Run, model_of
 from profile_generation.workload.key import named_axes
 
 
-def cell(value: object, decimals: int = 3) -> str:
+def cell(value: object, decimals: int | None = 3) -> str:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ""
     if isinstance(value, float):
-        return f"{value:.{decimals}f}"
+        return repr(value) if decimals is None else f"{value:.{decimals}f}"
     return " ".join(value.split()) if isinstance(value, str) else json.dumps(value, default=str)
 
 
@@ -49,7 +49,7 @@ _SHOWN_AXES = ("backend", "model", "max_batch_size", "session_len")
 
 def _axis_column(key: str, taken: set[str]) -> Column:
     name = f"vary_{key}" if key in taken else key
-    return Column(name, lambda point: repr(v) if isinstance(v := named_axes(point).get(key), float) else v)
+    return Column(name, lambda point: named_axes(point).get(key), None)  # type: ignore[arg-type]
 
 
 def _cell_of(point: Point, column: Column) -> str:
@@ -62,14 +62,18 @@ def _cell_of(point: Point, column: Column) -> str:
 KnownRows = dict[str, tuple[str, str]]
 
 
-def write_results(run: Run, path: Path, known: KnownRows | None = None) -> None:
-    """`known` keeps rows between calls. Its owner removes each point that changes."""
-    known = {} if known is None else known
+def columns_of(run: Run) -> list[Column]:
     columns = [*COLUMNS, Column("model", lambda point: model_of(run, point))]
     taken = {column.name for column in columns}
     axes = dict.fromkeys(key for point in run.points for key in named_axes(point) if key not in _SHOWN_AXES)
     columns += [_axis_column(key, taken) for key in axes]
-    columns.sort(key=lambda column: column.since)
+    return sorted(columns, key=lambda column: column.since)
+
+
+def write_results(run: Run, path: Path, known: KnownRows | None = None) -> None:
+    """`known` keeps rows between calls. Its owner removes each point that changes."""
+    known = {} if known is None else known
+    columns = columns_of(run)
     header = csv_text([[column.name for column in columns]])
     for point in run.points:
         if point.id not in known or known[point.id][0] != header:

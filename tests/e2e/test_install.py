@@ -20,7 +20,7 @@ BASE_INSTALL_LIMIT_BYTES = 175e6
 #: What we share with lmdeploy 0.4, as it was installed in its day.
 USERS_PACKAGES = (
     "numpy==1.26.3 huggingface_hub==0.22.2 tokenizers==0.15.2 pynvml==11.5.0 jinja2==3.1.3 psutil==5.9.8 "
-    "pyyaml==6.0.1 rich==13.7.1 tqdm==4.66.2"
+    "pyyaml==6.0.1 rich==13.7.1"
 )
 HAS_READER = "from profile_generation.client.transport import inbox; print(bool(inbox.compiled))"
 SWEEP = ["m", "--backend", "simulated", "-c", "2", "-pt", "4", "-ct", "4"]
@@ -60,8 +60,11 @@ def test_a_wheel_and_a_git_install_run_without_torch(tmp_path, monkeypatch):
     files = [path for path in (home / "lib").rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files) < BASE_INSTALL_LIMIT_BYTES
     assert not list(home.glob("lib/*/site-packages/torch"))
+    assert list(home.glob("lib/*/site-packages/profile_generation/py.typed"))
     run(program, *SWEEP, "--out", "wheel", cwd=tmp_path)
     assert (tmp_path / "wheel/report.html").exists()
+    rows = "import profile_generation as p; print(len(p.load_run('wheel').points[0].chunks()['tokens']))"
+    assert run(home / "bin/python", "-c", rows, cwd=tmp_path).stdout == "24\n"  # without pandas or polars
     missing = run(program, "m", cwd=tmp_path, check=False)
     assert missing.returncode == 2 and "[transformers]" in missing.stderr
 
