@@ -53,7 +53,7 @@ def saved_run(file, folder):
         if np.mean(data["status"][data["users"] == users] == FAILED) <= MOST_FAILED:
             repeats = [Repeat(index=0, status="ok")]
             point = Point(
-                id=f"c{users}", concurrency=users, backend="openai", inputs=Inputs(), repeats=repeats
+                id=f"c{users}", concurrency=users, backend="openai", _inputs=Inputs(), repeats=repeats
             )
             repeat_folder(run, point, 0).mkdir(parents=True, exist_ok=True)
             save_recording(repeat_folder(run, point, 0), level := recording(data, users))

@@ -64,7 +64,7 @@ _TOPICS = (
     repeats,
 )
 #: The fields of a point, besides its key, that analysis does not compute.
-_KEPT = ("id", "inputs", "backend", "max_batch_size", "session_len", "repeats")
+_KEPT = ("id", "_inputs", "backend", "max_batch_size", "session_len", "repeats")
 
 
 def _inputs_from_settings(run: Run, point: Point) -> Inputs:
@@ -118,7 +118,7 @@ def load_point_data(run: Run, point: Point, only: Repeat | None = None) -> tuple
         dataclasses.replace(each, recording=each.recording and validity.without(each.recording, invalid))
         for each, _ in loaded
     ]
-    inputs = point.inputs or _inputs_from_settings(run, point)
+    inputs = point._inputs or _inputs_from_settings(run, point)
     return PointData(inputs, measured, invalid), [sentence for _, damaged in loaded for sentence in damaged]
 
 
@@ -162,7 +162,7 @@ def recompute(run: Run) -> list[str]:
 def regroup(run: Run, field: str) -> None:
     """Have `recompute` group by prompt length. A field of the rows is known only if the run recorded it."""
     for point in run.points:
-        inputs = point.inputs or _inputs_from_settings(run, point)
+        inputs = point._inputs or _inputs_from_settings(run, point)
         if field_name(inputs.group_by or "") == field_name(field):
             continue
         if field != BY_LENGTH:
@@ -170,7 +170,7 @@ def regroup(run: Run, field: str) -> None:
                 f"--group-by {field}: that field was not recorded in {run.path}. Give the flag when you "
                 f"measure, or group by {BY_LENGTH}."
             )
-        point.inputs, point.groups = replace(inputs, group_by=field), []
+        point._inputs, point.groups = replace(inputs, group_by=field), []
 
 
 def _blank(point: Point) -> Point:

@@ -103,7 +103,7 @@ class Sweep:
             self._points[spec.id] = point
             self.run.points.append(point)
         # A resumed point gets them too: release 0.1.0 saved none, and --gpus may have changed.
-        self._points[spec.id].inputs = inputs = inputs_of(spec.settings)
+        self._points[spec.id]._inputs = inputs = inputs_of(spec.settings)
         price(self._points[spec.id], inputs)
         self._files.changed(point)
         return self._points[spec.id]

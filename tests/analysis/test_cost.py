@@ -15,7 +15,7 @@ URL = {"url": "localhost:1"}
 def priced(status="ok", **flags):
     metrics = Metrics(output_tok_per_s=1000, output_tokens=10, input_tokens=30)
     inputs = inputs_of(make_settings("sweep", {"gpu_hour_price": 3.6, **flags}))
-    price(point := Point(id="p", status=status, metrics=metrics, inputs=inputs), inputs)
+    price(point := Point(id="p", status=status, metrics=metrics, _inputs=inputs), inputs)
     return point, tables(Run(points=[point]))[0]
 
 

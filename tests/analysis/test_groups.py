@@ -36,7 +36,7 @@ def labelled(*requests):
 def measured(folder, *recordings, **flags):
     run = new_run(folder, **flags)
     point = add_point(run, [(each, None) for each in recordings])
-    point.inputs = load_point_data(run, point)[0].inputs
+    point._inputs = load_point_data(run, point)[0].inputs
     save_run(run)
     return point
 

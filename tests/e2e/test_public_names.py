@@ -16,6 +16,7 @@ from profile_generation import Point, Run
 from profile_generation.analysis.compare.result import Comparison
 from profile_generation.cli.main import MEASURING_COMMANDS, OTHER_COMMANDS, other_parser
 from profile_generation.cli.measure import build_parser
+from profile_generation.protocol.names import FACTS, SERIES, WARNINGS
 from profile_generation.report import csv_file
 from profile_generation.report.csv_file import write_results
 from profile_generation.report.table import Column
@@ -27,14 +28,27 @@ RELEASES = sorted(Path(__file__).with_name("public-names").glob("*.json"))
 
 
 def keys_of(kind, path="", enclosing=()):
-    """The dotted path of every key in a type's JSON. A type that holds itself is entered once."""
+    """The dotted path of every key in a type's JSON, with the class that has it.
+
+    A type that holds itself is entered once. A key that begins with an underscore is not public.
+    """
     if isinstance(kind, msgspec.inspect.StructType) and kind.cls not in enclosing:
-        for field in kind.fields:
-            yield path + field.encode_name
+        for field in (field for field in kind.fields if field.encode_name[0] != "_"):
+            yield path + field.encode_name, kind.cls
             yield from keys_of(field.type, f"{path}{field.encode_name}.", (*enclosing, kind.cls))
     inner = [getattr(kind, name, None) for name in ("item_type", "value_type")]
     for each in filter(None, [*inner, *getattr(kind, "types", ())]):
         yield from keys_of(each, path, enclosing)
+
+
+def methods_of(classes):
+    """What these classes offer besides their fields."""
+    return sorted(
+        f"{each.__name__}.{name}"
+        for each in set(classes)
+        for name in dir(each)
+        if name[0] != "_" and name not in each.__struct_fields__
+    )
 
 
 def header_of(write):
@@ -46,6 +60,8 @@ def header_of(write):
 def public_names():
     parsers = {command: build_parser(command) for command in MEASURING_COMMANDS}
     parsers |= {command: other_parser(command) for command in OTHER_COMMANDS}
+    run_keys = dict(keys_of(msgspec.inspect.type_info(Run)))
+    point = profile_generation.load_run(Path(__file__).with_name("format-1")).points[0]
     return {
         **{
             f"flags of {command}": [flag for action in parser._actions for flag in action.option_strings]
@@ -54,9 +70,15 @@ def public_names():
         "settings": list(OPTIONS),
         "results.csv": header_of(lambda path: write_results(Run(), path)),
         "throughput.csv": header_of(lambda path: append_throughput(Run(), [Point(id="")], path)),
-        "run.json": list(keys_of(msgspec.inspect.type_info(Run))),
-        "compare --json": list(keys_of(msgspec.inspect.type_info(Comparison))),
+        "run.json": list(run_keys),
+        "compare --json": list(dict(keys_of(msgspec.inspect.type_info(Comparison)))),
         "Python": profile_generation.__all__,
+        "methods": methods_of(run_keys.values()),
+        "Point.requests()": [name for name in point.requests() if not name.startswith("fact_")],
+        "Point.chunks()": list(point.chunks()),
+        "facts": list(FACTS),
+        "series": list(SERIES),
+        "warnings": list(WARNINGS),
         "request": sorted(name for name in {*Request.__annotations__, *vars(Request)} if name[0] != "_"),
     }
 
@@ -73,6 +95,19 @@ def test_a_release_keeps_its_names(release):
 def test_a_release_keeps_its_columns_in_their_places(release, table):
     columns = json.loads(release.read_text())[table]
     assert public_names()[table][: len(columns)] == columns
+
+
+def test_a_run_offers_no_method_by_accident():
+    """A helper on a class of run.json would be public. Write it as a function."""
+    offered = [
+        "Capacity.load",
+        "Point.chunks",
+        "Point.engine",
+        "Point.requests",
+        "Point.simulated",
+        "Run.table",
+    ]
+    assert public_names()["methods"] == offered
 
 
 def test_a_new_column_in_an_early_topic_moves_no_other(monkeypatch):

@@ -35,7 +35,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.slow
 def test_each_point_has_its_own_variants_inputs(folder):
-    assert [point.inputs.model for point in load_run(folder).points] == ["base", "other"]
+    assert [point._inputs.model for point in load_run(folder).points] == ["base", "other"]
     rows = csv.DictReader((folder / "results.csv").read_text().splitlines())
     assert [row["model"] for row in rows] == ["base", "other"]
 

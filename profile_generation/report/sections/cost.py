@@ -40,7 +40,7 @@ def _row(point: Point, gpus: str) -> list[str]:
 
 
 def tables(run: Run) -> list[Table]:
-    priced = [(p, gpus_of(p, p.inputs)) for p in run.points if p.inputs and p.inputs.gpu_hour_price]
+    priced = [(p, gpus_of(p, p._inputs)) for p in run.points if p._inputs and p._inputs.gpu_hour_price]
     if not priced:
         return []
     points = [point for point, _ in priced]

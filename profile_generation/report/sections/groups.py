@@ -34,8 +34,8 @@ _PERCENTS = (50, 75, 90, 95, 99)
 def tables(run: Run) -> list[Table]:
     by_field: dict[str, list[Point]] = {}
     for point in run.points:
-        if point.inputs and point.inputs.group_by:
-            by_field.setdefault(point.inputs.group_by, []).append(point)
+        if point._inputs and point._inputs.group_by:
+            by_field.setdefault(point._inputs.group_by, []).append(point)
     found = []
     for field, points in by_field.items():
         # A search has many probes, and the terminal shows only the two on either side of its answer.

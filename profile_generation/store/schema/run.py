@@ -84,13 +84,16 @@ class Repeat(Struct, kw_only=True):
     #: A server's Prometheus pages.
     metrics_pages: list[ServerPage] = []
 
+    def __repr__(self) -> str:
+        return f"<Repeat {self.index}: {self.status}, {self.metrics.requests_ok or 0:,} requests ok>"
+
 
 class Point(PointKey, Struct, kw_only=True):
     """One row of the results. Its figures pool those of its repeats that have a recording."""
 
     id: str
-    #: None in a run of release 0.1.0 that has not been resumed since.
-    inputs: Inputs | None = None
+    #: Saved for our own use, and not public. None in a run of release 0.1.0 that has not been resumed since.
+    _inputs: Inputs | None = None
     backend: str = ""
     max_batch_size: int | None = None
     session_len: int | None = None
@@ -152,4 +155,4 @@ class Run(Struct, kw_only=True):
 
 
 def model_of(run: Run, point: Point) -> Any:
-    return point.inputs.model if point.inputs else point.varied.get("model", run.settings.get("model"))
+    return point._inputs.model if point._inputs else point.varied.get("model", run.settings.get("model"))
