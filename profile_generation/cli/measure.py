@@ -94,7 +94,11 @@ def add_flag(section: argparse._ArgumentGroup, name: str, option: Option, defaul
     text = help_text(option, default)
     shape: dict[str, Any] = _SHAPES[option.shape] | ({"metavar": option.metavar} if option.metavar else {})
     section.add_argument(
-        *option.aliases, flag(name), dest=name, default=None, help=text.replace("%", "%%"), **shape
+        *sorted([*option.aliases, flag(name)], key=len),
+        dest=name,
+        default=None,
+        help=text.replace("%", "%%"),
+        **shape,
     )
 
 

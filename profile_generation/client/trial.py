@@ -240,7 +240,7 @@ class Trial:
         elif _LENGTH_WORDS.search(answer.record.error):
             remedy = (
                 f"It refused up to {self._output_tokens} output tokens, so ask for a number that it takes, with "
-                "--completion-tokens or, for a data set, --sharegpt-output-len."
+                "--completion-tokens or, for a data set, --output-len."
             )
         else:
             other = "completions" if dialect.api == "chat" else "chat"

@@ -22,7 +22,7 @@ from profile_generation.settings.settings import Settings
 from profile_generation.sweep.sizing import engine_options, model_loads
 from profile_generation.system.gpus import GpuInventory, gpu_inventory
 from profile_generation.worker.engines.options import AT_LEAST
-from profile_generation.workload.key import PointKey, describe
+from profile_generation.workload.key import PointKey, describe, name_of
 from profile_generation.workload.replay import duration_text
 from profile_generation.workload.spec import PointSpec
 
@@ -236,7 +236,7 @@ def _verdicts(spec: PointSpec, found: Prediction | None) -> list[Verdict]:
 
 def _point_row(spec: PointSpec, found: Prediction | None) -> list[str]:
     sessions, length = spec.most_sessions, spec.longest_request_tokens
-    row = [describe(spec) or spec.id, f"{sessions:,}", f"{length:,}"]
+    row = [name_of(spec), f"{sessions:,}", f"{length:,}"]
     if found is None:
         return [*row, ABSENT, ABSENT]
     each_bytes = found.request_bytes(length)

@@ -18,7 +18,7 @@ from profile_generation.predict.outcome import FIGURES
 from profile_generation.predict.prediction import Estimate, Prediction, Reason
 from profile_generation.store.schema.inputs import Inputs
 from profile_generation.store.schema.run import Notice, Point, Run
-from profile_generation.workload.key import PointKey, describe, identity
+from profile_generation.workload.key import PointKey, identity, name_of
 
 _QUICK_RUNS = 3
 _FAILED = ("partial", "failed", "crashed", "out_of_memory", "timed_out")
@@ -81,7 +81,7 @@ def _variant(run: Run, points: list[Point]) -> Variant:
     warnings = []
     if wrong := misfits(model):
         point_id, figure, error_share = wrong[0]
-        worst = next(describe(each) or each.id for each in points if each.id == point_id)
+        worst = next(name_of(each) for each in points if each.id == point_id)
         message = (
             f"The model does not reproduce {len({each[0] for each in wrong})} of the measured "
             f"points; at worst, {figure} of {worst} is off by {error_share:+.0%}. The engine does something "
@@ -146,7 +146,7 @@ def _warnings(prediction: Prediction, failed: Point | None) -> Iterator[Notice]:
         yield Notice("not_predictable", f"No {which}: {_WHY_ABSENT[reason]}.")
     if failed:
         message = (
-            f"{describe(failed) or failed.id} failed when it was measured ({failed.status}), and this load is no "
+            f"{name_of(failed)} failed when it was measured ({failed.status}), and this load is no "
             "lighter. The figures assume that no request fails."
         )
         yield Notice("failed_when_measured", message)

@@ -11,6 +11,8 @@ from profile_generation.settings.values import Parser
 
 T = TypeVar("T")
 COMMANDS = ("sweep", "throughput", "capacity")
+#: Settings whose flag has a plainer name than the one under which runs are saved. Both are accepted.
+_RENAMED = {"sharegpt_output_len": "output_len"}
 FlagShape = Literal["one", "optional", "list", "repeated", "switch", "positional", "config_only"]
 
 
@@ -55,4 +57,4 @@ def options_of(group: type[Any]) -> dict[str, Option]:
 
 def flag(name: str) -> str:
     """The flag of a setting: `top_k` is `--top-k`, and `async_` is `--async`."""
-    return "--" + name.rstrip("_").replace("_", "-")
+    return "--" + _RENAMED.get(name, name).rstrip("_").replace("_", "-")

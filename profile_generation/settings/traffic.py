@@ -86,7 +86,7 @@ class TrafficOptions:
         integer(4, MAX_REQUEST_TOKENS),
         "one output length for every row of DATASET",
         "N",
-        aliases=("--output-len",),
+        aliases=("--sharegpt-output-len",),
         commands=_DATA,
     )
     max_prompt_tokens: int = option(

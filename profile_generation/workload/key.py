@@ -57,6 +57,11 @@ def point_id(position: int, key: PointKey) -> str:
     return "-".join([f"{position:03d}", *(parts or ["replay"])])
 
 
+def name_of(key: PointKey) -> str:
+    """What a whole point is called. Only a timed trace at one speed sets no axis."""
+    return describe(key) or "trace replay"
+
+
 def describe(key: PointKey) -> str:
     """A key in a few words, such as `c16 128→256 tp=2`. Empty if no axis is set."""
     words = [f"{key.rate:g}/s"] if key.rate is not None else []

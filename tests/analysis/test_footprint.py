@@ -134,7 +134,7 @@ def test_peaks_are_shown_per_process_gpu_and_node_and_for_each_gpu():
     cells = row(tables["Memory"])
     peaks = [cells[f"peak per {each}"] for each in ("process", "GPU", "node (extrapolated)")]
     assert (cells["GPUs"], peaks) == ("2,3", ["22.0 GiB", "11.0 GiB", "88.0 GiB"])
-    assert [row(tables["Footprint by GPU"], i)["the rest"] for i in (0, 1)] == ["~1.00 GiB", "~3.00 GiB"]
+    assert [row(tables["Footprint by GPU"], i)["other memory"] for i in (0, 1)] == ["~1.00 GiB", "~3.00 GiB"]
     csv = {column.name: column.value(point) for column in section.COLUMNS}
     assert (csv["gpu_indices"], csv["each_gpu_peak_gib"], csv["gpu_peak_gib"]) == ("2 3", "10.000 12.000", 22)
     assert (csv["memory_from_engine"], csv["memory_estimated"]) == ("weights kv_pool", "other")

@@ -2,8 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from profile_generation.cli.measure import given_on
 from profile_generation.errors import UsageError
+from profile_generation.settings.config import saved_form
 from profile_generation.settings.objectives import Limit, parse_limit
+from profile_generation.settings.settings import make_settings
 from tests.support.traffic import settings_for
 
 RANDOM = {"dataset_name": "random", "random_input_len": 8, "random_output_len": 8}
@@ -79,3 +82,12 @@ def test_objectives_are_read_as_people_type_them():
 def test_an_objective_survives_being_saved(metric, statistic, microseconds):
     limit = Limit(metric, statistic, microseconds / 1000)
     assert parse_limit(str(limit)) == limit
+
+
+@pytest.mark.parametrize("name", ["output-len", "sharegpt-output-len"])
+def test_the_output_length_has_two_names_and_is_saved_under_the_released_one(name):
+    on_the_line = given_on("throughput", ["data.json", "m", f"--{name}", "9"])[0]
+    for raw in (on_the_line, {name: 9}):
+        assert saved_form(make_settings("throughput", raw))["sharegpt_output_len"] == 9
+    with pytest.raises(UsageError, match=r"^--output-len: expected"):
+        make_settings("throughput", {name: 3})

@@ -102,7 +102,7 @@ def test_plain_prompts_get_a_stated_output_length(tmp_path, write):
     prompts = [prompt for prompt, _ in PAIRS]
     path = saved(tmp_path, write(prompts))
     assert sorted(requests_of(path)) == sorted((prompt, 128) for prompt in prompts)
-    assert "--sharegpt-output-len" in warnings_of(path)["default_output_length"]
+    assert "--output-len" in warnings_of(path)["default_output_length"]
     assert warnings_of(path, sharegpt_output_len=8, num_prompts=12) == {}
 
 

@@ -24,7 +24,11 @@ from profile_generation.store.schema.explain import Efficiency, Stalls
 from profile_generation.store.schema.run import Point, Run
 
 CAUSE_NAMES = dict(
-    zip(CAUSES, ("prefill", "KV cache", "GPU throttling", "host", "own lag", "unexplained"), strict=True)
+    zip(
+        CAUSES,
+        ("prefill", "KV cache", "GPU throttling", "host", "profiler's delay", "unexplained"),
+        strict=True,
+    )
 )
 _NOTABLE_SHARE, _NOTABLE_MS = 0.05, 100
 INFERRED = "Causes are inferred from overlap in time; what chance would give is left unexplained."

@@ -27,7 +27,7 @@ _WORDS = {
     "queue": ("engine's\nqueue", "in the engine's queue"),
     "others_prefill": ("others'\nprefill", "behind others' prefill"),
     "own_prefill": ("own\nprefill", "on prefill"),
-    "loop_lag": ("loop\nlag", "behind a blocked event loop"),
+    "loop_lag": ("blocked\nevent loop", "behind a blocked event loop"),
     "unknown": ("not\nknown", "on something that was not recorded"),
 }
 

@@ -24,7 +24,7 @@ _PARTS = {
     "weights_bytes": "weights",
     "kv_pool_bytes": "KV pool",
     "kv_used_peak_bytes": "KV in use",
-    "other_bytes": "the rest",
+    "other_bytes": "other memory",
     "kv_bytes_per_token": "KV per token",
     "sessions_that_fit": "sessions that fit",
 }
@@ -126,8 +126,12 @@ def _footprint(points: list[Point]) -> Table:
         weights, pool, *rest = cells.values()
         rows.append([row_name(point), weights, pool, ABSENT if share is None else f"{share:g}", *rest])
     headers = ["point", "weights", "KV pool\n(reserved)", "cache\nsetting", "KV in use\nat the peak"]
-    headers += ["the rest", "KV per\ntoken", "sessions\nthat fit"]
+    headers += ["other\nmemory", "KV per\ntoken", "sessions\nthat fit"]
     notes = ["Totals over the engine's GPUs. † is the engine's word, ~ an estimate."]
+    if any(point.memory.cache_max_entry_count is not None for point in points):
+        notes.append("The cache setting is --cache-max-entry-count.")
+    if any(point.memory.other_bytes is not None for point in points):
+        notes.append("Other memory is mostly activations, buffers and the runtime.")
     notes += source_notes(points, {f"memory.{name}": words for name, words in _PARTS.items()})
     states = {point.memory.state_bytes_per_request for point in points} - {None}
     if states:
@@ -145,8 +149,8 @@ def _by_gpu(points: list[Point]) -> Table:
             kinds |= {name: "estimated" if several else _kind(point, name) for name in _GPU_PARTS}
             cells = [marked(getattr(gpu, name), kind, size) for name, kind in kinds.items()]
             rows.append([row_name(point), str(gpu.index), gpu.scope, *cells])
-    headers = ["point", "GPU", "read\nper", "before\nloading", "added by\nloading", "added at\nthe peak"]
-    headers += ["weights", "KV pool\n(reserved)", "KV in use\nat the peak", "the rest"]
+    headers = ["point", "GPU", "measured\nper", "before\nloading", "added by\nloading", "added at\nthe peak"]
+    headers += ["weights", "KV pool\n(reserved)", "KV in use\nat the peak", "other\nmemory"]
     # With one GPU a point, the other two tables already show all this.
     detail = all(len(point.memory.gpus) <= 1 for point in points)
     notes = source_notes(points, {"memory.gpus": "split"})

@@ -78,7 +78,7 @@ def sample(rows: Rows, settings: Settings, tokenizer: Tokenizer, wanted: int) ->
     if guessed:
         message = (
             f"{guessed:,} prompts of {s.dataset} have no reply to give their output length, so they ask for "
-            f"{DEFAULT_OUTPUT_TOKENS} tokens. Choose a length with --sharegpt-output-len."
+            f"{DEFAULT_OUTPUT_TOKENS} tokens. Choose a length with --output-len."
         )
         dataset.warnings.append(("default_output_length", message))
     if s.turns > 1 and all(len(row) == 1 for row in dataset.rows):

@@ -94,7 +94,7 @@ class _Reader:
             yield (
                 "default_output_length",
                 f"{self._unlimited:,} rows of {path} have no length limit, which an engine needs, so they get "
-                f"{DEFAULT_OUTPUT_TOKENS} tokens. Choose one for all rows with --sharegpt-output-len.",
+                f"{DEFAULT_OUTPUT_TOKENS} tokens. Choose one for all rows with --output-len.",
             )
 
 
