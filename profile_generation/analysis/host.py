@@ -40,9 +40,14 @@ class Delays:
 
 
 def annotate(point: Point, point_data: PointData) -> None:
+    if found := busiest(point_data):
+        point.warnings.append(Notice("host_busy", _message(found)))
+
+
+def busiest(point_data: PointData) -> Delays | None:
+    """The delays of the repeat that lost most, or None if none was measured on a busy host."""
     seen = (delays(each.recording, each.samples) for each in point_data.measured if each.recording)
-    if busy := [each for each in seen if each and each.is_busy]:
-        point.warnings.append(Notice("host_busy", _message(max(busy, key=lambda each: each.lost))))
+    return max((each for each in seen if each and each.is_busy), key=lambda each: each.lost, default=None)
 
 
 def delays(recording: Recording, samples: Samples | None) -> Delays | None:

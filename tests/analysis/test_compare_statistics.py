@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profile_generation.analysis import repeats
-from profile_generation.analysis.compare.compared_run import round_metrics
+from profile_generation.analysis.compare.compared_run import ComparedRun, round_metrics
 from profile_generation.analysis.compare.gates import parse_gates
 from profile_generation.analysis.compare.statistics import (
     difference_of_means,
@@ -21,7 +21,7 @@ from profile_generation.errors import UsageError
 from profile_generation.report.sections.repeats import COLUMNS, tables
 from profile_generation.store.schema.inputs import Inputs
 from profile_generation.store.schema.latency import Distribution
-from tests.support.compared import compared, point, run_of, simulate
+from tests.support.compared import compared, point, run_of, scaled, simulate
 from tests.support.recordings import recording, request
 
 samples = st.lists(st.floats(1e-3, 1e6), min_size=2, max_size=12)
@@ -158,3 +158,24 @@ def test_any_gate_parses_or_is_refused(text):
 def test_a_named_gate_overrides_the_bare_one():
     expected = {"output_tok_per_s": 0.05, "ttft.p50": 0.2, "tpot.p50": 0.05, "memory.host_peak_bytes": 0.01}
     assert parse_gates(["ttft_ms.median:20%", "5%, host_peak_bytes:1%"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("lost", "factor", "gate", "verdict"),
+    [
+        ({"b": 0.8}, 0.2, "undecided", "too little data"),
+        ({"b": 0.06}, 0.5, "failed", "worse"),
+        ({"b": 0.2}, 1, "passed", "no detectable change"),
+        ({"a": 0.2}, 1, "undecided", "too little data"),
+        ({"a": 0.2}, 1.25, "passed", "too little data"),
+        ({"a": 0.2}, 2, "passed", "better"),
+        ({"a": 0.2}, 0.8, "failed", "worse"),
+        ({"a": 0.1, "b": 0.1}, 1, "passed", "no detectable change"),
+    ],
+)
+def test_a_busy_host_decides_neither_a_gate_nor_a_verdict(monkeypatch, lost, factor, gate, verdict):
+    monkeypatch.setattr(ComparedRun, "lost_to_host", lambda run, _: lost.get(run.name, 0))
+    found = compared(run_of(point()), run_of(point(rate=scaled(factor))), "throughput:5%")
+    change = found.points[0].changes[0]
+    assert (found.gate, change.verdict) == (gate, verdict)
+    assert ("host_busy" in (change.reason or "")) == (verdict == "too little data")

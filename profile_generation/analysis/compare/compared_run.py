@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from profile_generation.analysis import energy, latency
+from profile_generation.analysis import energy, host, latency
+from profile_generation.analysis.capacity import is_disturbed
 from profile_generation.analysis.compare.result import Estimate, Sample
 from profile_generation.analysis.compare.upstream_csv import read_csv
 from profile_generation.analysis.figures import estimated
@@ -63,6 +64,13 @@ class ComparedRun:
         )
         found.estimated = estimated(point, *metric.path)
         return found, values
+
+    def lost_to_host(self, point: Point) -> float:
+        """The share of the time that other programs took, if the point warns of them. All, if its files are gone."""
+        if not is_disturbed(point):
+            return 0
+        found = host.busiest(load_point_data(self.run, point)[0])
+        return found.lost if found else 1
 
     def _rounds_of(self, point: Point) -> list[Repeat]:
         closed_grid = self.run.command != "throughput" and point.rate is None and point.prompt_tokens

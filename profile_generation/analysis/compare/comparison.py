@@ -76,12 +76,17 @@ def _compare(
         if point_a and point_b and point_a.status == point_b.status == "ok":
             both_ok[len(pairs)] = point_a, point_b
             pair.equal_tokens = equal_tokens(point_a, point_b)
+            pair.a_lost_to_host, pair.b_lost_to_host = a.lost_to_host(point_a), b.lost_to_host(point_b)
             for metric in _metrics(point_a, point_b, thresholds):
                 change = _change(metric, a.measure(point_a, metric), b.measure(point_b, metric), interleaved)
                 change.threshold = thresholds.get(metric.name)
                 pair.changes.append(change)
         pairs.append(pair)
     _judge([change for pair in pairs for change in pair.changes])
+    gate = gates.decide(pairs, capacities) if thresholds else None
+    for pair in pairs:
+        for change in pair.changes:
+            gates.withdraw_if_host_explains(pair, change)
     unfair, other = differences(a, b, both_ok)
     return Comparison(
         a=a.name,
@@ -91,7 +96,7 @@ def _compare(
         other_differences=other,
         points=pairs,
         capacities=capacities,
-        gate=gates.decide(pairs, capacities) if thresholds else None,
+        gate=gate,
         damaged=list(dict.fromkeys(a.damaged + b.damaged)),
     )
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from profile_generation.analysis.compare.result import Answers, Change, Outcome, Pair
 from profile_generation.analysis.named import METRICS, metric_named
 from profile_generation.errors import UsageError
@@ -21,6 +23,9 @@ ENOUGH_SAMPLES = 5
 #: So it can with fewer pairs than this. A change under `PLAIN` does not count, or a gate at 0% would never pass.
 ENOUGH_PAIRS = 9
 PLAIN = 0.02
+#: A neighbour may cost this many times the waits that it causes, since it also takes cache and holds up locks.
+_HOST_TIMES = 2
+_LEAST_LEFT = 1e-3
 _GATE = re.compile(r"(?:(.+?)\s*[:=]\s*)?(\d+\.?\d*|\.\d+)\s*%", re.ASCII)
 
 
@@ -74,7 +79,7 @@ def decide(pairs: list[Pair], capacities: list[Answers]) -> Outcome:
             pair.gate = "undecided"
         for change in pair.changes:
             if change.threshold is not None:
-                change.gate = _decide(change, change.threshold) if pair.equal_tokens else "undecided"
+                change.gate = _decide(pair, change, change.threshold) if pair.equal_tokens else "undecided"
         outcomes |= {pair.gate, *(change.gate for change in pair.changes)}
     if "failed" in outcomes:
         return "failed"
@@ -96,11 +101,41 @@ def _blind(change: Change, threshold: float) -> bool:
     return at_least > (threshold if samples < ENOUGH_SAMPLES else max(threshold, PLAIN))
 
 
-def _decide(change: Change, threshold: float) -> Outcome:
+def _worse_if_quiet(change: Change, lost_a: float = 0, lost_b: float = 0, times: int = 1) -> float:
+    """`worse_by`, had A and B not lost these shares of their time to other programs, `times` over."""
+    if change.ratio is None or change.unit == "bytes":
+        return worse_by(change)
+    speed = (max(1 - lost_b, _LEAST_LEFT) / max(1 - lost_a, _LEAST_LEFT)) ** times
+    ratio = change.ratio / speed if _higher_is_better(change.metric) else change.ratio * speed
+    return worse_by(replace(change, ratio=ratio))
+
+
+def _blame_host(change: Change, side: str) -> None:
+    change.verdict = "too little data"
+    change.reason = f"other programs held up {side}; measure it again with --resume --redo host_busy"
+
+
+def withdraw_if_host_explains(pair: Pair, change: Change, threshold: float = 0) -> None:
+    """Withdraw a verdict that the busy host of the slower side could account for, down to `threshold`."""
+    lost_a, lost_b = pair.a_lost_to_host, pair.b_lost_to_host
+    if change.verdict == "worse" and _worse_if_quiet(change, 0, lost_b, _HOST_TIMES) <= threshold:
+        _blame_host(change, "B")
+    elif change.verdict == "better" and _worse_if_quiet(change, lost_a, 0, _HOST_TIMES) > threshold:
+        _blame_host(change, "A")
+
+
+def _decide(pair: Pair, change: Change, threshold: float) -> Outcome:
     if change.verdict == "no detectable change" and _blind(change, threshold):
         change.verdict = "too little data"
         change.reason = "the noise could hide even this much; measure more repeats"
+    past = worse_by(change) > threshold + 1e-12  # exactly at the threshold is not past it
+    if change.verdict == "worse" and past:
+        withdraw_if_host_explains(pair, change, threshold)
+    elif change.verdict != "too little data":
+        # A baseline that was held up more than B hides a loss.
+        hidden = _worse_if_quiet(change, pair.a_lost_to_host, pair.b_lost_to_host)
+        if hidden > max(threshold, worse_by(change)):
+            _blame_host(change, "A")
     if change.verdict == "too little data":
         return "undecided"
-    past = worse_by(change) > threshold + 1e-12  # exactly at the threshold is not past it
     return "failed" if change.verdict == "worse" and past else "passed"

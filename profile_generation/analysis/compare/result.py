@@ -66,6 +66,9 @@ class Pair(PointKey, Struct, kw_only=True):
     a_status: str
     b_status: str
     equal_tokens: bool = True
+    #: Under `host_busy`, the share of the measured time that other programs took.
+    a_lost_to_host: float = 0
+    b_lost_to_host: float = 0
     changes: list[Change] = []
     #: Set where the gate turns on the point itself: it was lost, or its token counts differ.
     gate: Outcome | None = None
