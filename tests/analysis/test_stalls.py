@@ -125,6 +125,17 @@ def test_waits_for_a_cpu_explain_only_a_stall_that_they_cover(waiting_share, cau
     assert share(total([attribute(split_gaps(made.recording), samples)]), cause) == 1
 
 
+@pytest.mark.parametrize(("in_stall_ms", "cause"), [(0, "unexplained"), (150, "host")])
+def test_waits_that_go_on_while_tokens_flow_do_not_add_up_to_a_stall(in_stall_ms, cause):
+    made = simulate(Script(sessions=1, rounds=1))
+    times_ms = np.arange(0, 3001, 500)
+    held_ms = 0.3 * times_ms + in_stall_ms * (times_ms > 1200)
+    waits = dict.fromkeys(("client_held_ms", "cpu_steal_ms", "cpu_throttled_ms"), 0 * held_ms)
+    samples = dataclasses.replace(made.samples, host_ns=times_ms * ns(1), engine_held_ms=held_ms, **waits)
+    gaps = split_gaps(recording(request(0, ticks(10, 3000, (1100, 1260)))))
+    assert share(total([attribute(gaps, samples)]), cause) == 1
+
+
 def test_a_blocked_loop_is_our_own_lag_unless_the_engine_read_a_prompt_on_it():
     stream = request(0, ticks(10, 3000, (1000, 1510), (2000, 2210)))
     by_cause = by_cause_of(stream, request(995, [1510]), loop_lag_ms=[(ns(1005), 500.0), (ns(2005), 200.0)])

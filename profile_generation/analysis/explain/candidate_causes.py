@@ -48,6 +48,17 @@ def paused_ns(gaps: Gaps, begin_ns: Ints, pause_ms: Floats) -> Ints:
     return spans.overlap_ns(gaps.begin_ns, gaps.end_ns)
 
 
+def host_delayed_ns(gaps: Gaps, times_ns: Ints, delay_ms: Floats) -> Ints:
+    """As `delayed_ns`, less the waits that go on while tokens flow. On a busy host some thread always waits."""
+    since_ns = np.concatenate([times_ns[:1], times_ns[:-1]])
+    calm_ms = gaps.calm.overlap_ns(since_ns, times_ns) / NS_PER_MS
+    other_ms = (times_ns - since_ns) / NS_PER_MS - calm_ms
+    if (flowing := calm_ms > other_ms).any():
+        harmless = np.median(np.maximum(delay_ms - other_ms, 0)[flowing] / calm_ms[flowing])
+        delay_ms = np.maximum(delay_ms - harmless * calm_ms, 0)
+    return delayed_ns(gaps, times_ns, delay_ms)
+
+
 def delayed_ns(gaps: Gaps, times_ns: Ints, delay_ms: Floats) -> Ints:
     """The most that delays can account for in each slow gap, where each ended since the reading before."""
     delay_ns = (delay_ms * NS_PER_MS).astype(np.int64)

@@ -14,6 +14,7 @@ from profile_generation.analysis.explain.candidate_causes import (
     cache_full,
     delayed_ns,
     gpu_throttled,
+    host_delayed_ns,
     paused_ns,
 )
 from profile_generation.analysis.explain.gaps import Gaps
@@ -39,7 +40,7 @@ _PLACEMENTS = 199
 _MOMENTS = 128
 #: If waits for a first token cover more of the calm time than this, they are mostly spent in a queue.
 _QUEUED_SHARE = 0.25
-#: On a busy host some thread always waits a little, so its waits count only if they cover this much of a stall.
+#: Waits for a CPU count only if they cover this much of a stall, since idle threads wait during any stall.
 _LEAST_HELD = 0.8
 #: A cause that was not wholly seen is shown from this share on. Less would read as if it were ruled out.
 _LEAST_SHOWN = 0.02
@@ -74,7 +75,8 @@ def attribute(gaps: Gaps, samples: Samples | None) -> Attribution:
 
     take("host", paused_ns(gaps, *recording.readings("gc_pause_ms")))
     # A client that was kept from a CPU lags too, and that part is the host's.
-    held_ns = delayed_ns(gaps, *delays) if (delays := host.held_up(samples)) else np.zeros_like(gaps.lost_ns)
+    delays = host.held_up(samples)
+    held_ns = host_delayed_ns(gaps, *delays) if delays else np.zeros_like(gaps.lost_ns)
     take("client_lag", np.maximum(delayed_ns(gaps, *recording.readings("client_lag_ms")) - held_ns, 0))
     evicted = preemption.evictions(gaps, left_ns)
     take("kv_cache", left_ns * evicted)
