@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from profile_generation.analysis.explain.spans import union
 from profile_generation.analysis.latency import NS_PER_MS
 from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.worker.loop_lag import PERIOD_NS
@@ -47,6 +48,14 @@ def _session_wait_ns(r: Recording, sessions: int | None) -> Ints:
     opens = r.request_turn == 0
     under_way = np.cumsum(opens) - 1 - np.searchsorted(np.sort(ends_ns), r.request_start_ns)
     return np.where(opens & (under_way >= sessions), wait_ns, 0)
+
+
+def blocked_ms(r: Recording, since_ns: Ints, until_ns: Ints, least_ns: float) -> Floats:
+    """How much of each stretch the event loop spent in blocks longer than `least_ns`."""
+    begin_ns, lag_ms = r.readings("loop_lag_ms")
+    lag_ns = (lag_ms * NS_PER_MS).astype(np.int64)
+    blocks = union(begin_ns, begin_ns + lag_ns * (lag_ns > least_ns))
+    return blocks.overlap_ns(since_ns, until_ns) / NS_PER_MS
 
 
 def held_ms(r: Recording, since_ns: Ints, stamp_ns: Ints) -> Floats | None:

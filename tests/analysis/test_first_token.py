@@ -140,6 +140,11 @@ def test_a_blocked_loop_is_charged_only_for_the_stamps_that_it_held():
     assert parts(slowest(requests, lags((1010, 300)))) == {"own_prefill": 20, "unknown": 480}
 
 
+def test_a_block_that_ended_earlier_is_charged_where_it_covers_the_wait():
+    split = slowest([stream(0, 40), stream(1000, 2140), stream(4000, 4040)], lags((1005, 1095)))
+    assert (split.cause, split.ms_by_part["loop_lag"]) == ("loop_lag", 1095)
+
+
 @pytest.mark.parametrize(("blocks", "warned"), [(1, False), (20, True)])
 def test_blocks_between_tokens_warn_once_they_move_a_tail(blocks, warned):
     times_ms = [10 * n + 20 * min(n // 40, blocks) for n in range(1, 1001)]

@@ -11,13 +11,14 @@ from profile_generation.analysis import latency
 from profile_generation.analysis.advice import advice_for, keeping_up
 from profile_generation.analysis.explain.prefill_cost import Waits, prefills
 from profile_generation.analysis.latency import NS_PER_MS
-from profile_generation.analysis.lateness import before_send, held_ms
+from profile_generation.analysis.lateness import before_send, blocked_ms, held_ms
 from profile_generation.analysis.point_data import PointData
 from profile_generation.backends.table import backend_of
 from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.store.schema.explain import Explanation
 from profile_generation.store.schema.first_token import FirstTokenSplits, Split
 from profile_generation.store.schema.run import Point
+from profile_generation.worker.loop_lag import PERIOD_NS
 
 KEY = "explanation.first_token"
 _NO_RATE = "the server tells no times, and the prompts did not differ enough in length or load to show them"
@@ -35,12 +36,14 @@ PARTS = {
 _ESTIMATES = {
     "others_prefill": "inferred from when other requests got their first tokens",
     "own_prefill": "the least that a prompt of its length took",
-    "loop_lag": "the most that a blocked event loop held up the stamp",
+    "loop_lag": "the most that a blocked event loop held up the request or its stamp",
 }
 #: Prompts that are this many times longer than a request's own can be made to let it pass.
 _MUCH_LONGER = 4
 #: An engine that prepares one step while another runs has this many ahead of a new request.
 _STEPS_AHEAD = 2
+#: An engine may work on while the loop is blocked, so a block must cover this much of what is unexplained.
+_LEAST_BLOCKED = 0.8
 _GAPS_READ = 100_000
 
 
@@ -97,7 +100,7 @@ def split_each(point: Point, r: Recording) -> Requests:
     which = np.flatnonzero((r.request_chunks > 0) & (r.fact("buffered") != 1))
     which = which[np.argsort(r.chunk_ns[r.first_chunk[which]], kind="stable")]
     first_ns = r.chunk_ns[r.first_chunk[which]]
-    sent_ns = np.minimum(r.request_sent_ns[which], first_ns)
+    sent_ns, step_ns = np.minimum(r.request_sent_ns[which], first_ns), _step_ns(r)
 
     def fact_ms(name: str, most_ms: Floats) -> Floats:
         return np.clip(np.nan_to_num(r.fact(name)[which]), 0, most_ms)
@@ -114,17 +117,15 @@ def split_each(point: Point, r: Recording) -> Requests:
     def take(part: str, ms: Floats) -> None:
         """No part gets more than those before it have left."""
         nonlocal left_ms
-        parts[part] = np.clip(ms, 0, np.maximum(left_ms, 0))
-        left_ms = left_ms - parts[part]
+        taken_ms = np.clip(ms, 0, np.maximum(left_ms, 0))
+        parts[part], left_ms = parts.get(part, 0) + taken_ms, left_ms - taken_ms
 
     queued_until_ns = arrived_ns + _ns(fact_ms("queue_ms", left_ms))
     told_ns = first_ns - _ns(np.fmin(r.fact("prefill_time_ms")[which], left_ms))
     outside_ms = _outside_engine_ms(point) if over_http and "prefill_time_ms" not in r.facts else 0.0
     ready_ns = np.maximum(queued_until_ns + round((outside_ms or 0) * NS_PER_MS), told_ns)
     tokens = np.maximum(r.request_prompt_tokens[which] - np.nan_to_num(r.fact("cached_tokens")[which]), 1)
-    found = prefills(
-        Waits(tokens, np.minimum(ready_ns, first_ns), first_ns, _step_ns(r)), outside_ms is not None
-    )
+    found = prefills(Waits(tokens, np.minimum(ready_ns, first_ns), first_ns, step_ns), outside_ms is not None)
 
     if found:
         take("own_prefill", found.own_ns / NS_PER_MS)
@@ -136,6 +137,10 @@ def split_each(point: Point, r: Recording) -> Requests:
         # The time in the queue during which the engine prefilled others is theirs: a larger batch would not save it.
         theirs_ns = found.busy.overlap_ns(arrived_ns, queued_until_ns) if found else 0
         take("queue", (queued_until_ns - arrived_ns - theirs_ns) / NS_PER_MS)
+    if lag_ms is not None:
+        # A block that ended earlier may have kept the request from the engine.
+        earlier_ms = blocked_ms(r, arrived_ns, first_ns, max(_STEPS_AHEAD * step_ns, PERIOD_NS)) - lag_ms
+        take("loop_lag", earlier_ms * (earlier_ms > _LEAST_BLOCKED * left_ms))
 
     timed = latency.timed_by_token(r)[which]
     opening = (sent_ns < first_ns[0]) & np.array_equal(r.request_start_ns, r.request_sent_ns)
@@ -143,7 +148,7 @@ def split_each(point: Point, r: Recording) -> Requests:
         ttft_ms=latency.request_ttft_ms(r)[which][timed],
         ms_by_part={part: ms[timed] for part, ms in parts.items()},
         tokens=tokens[timed],
-        behind_tokens=_behind_tokens(tokens, arrived_ns, first_ns, _step_ns(r))[timed],
+        behind_tokens=_behind_tokens(tokens, arrived_ns, first_ns, step_ns)[timed],
         in_opening_burst=opening[timed],
     )
 
