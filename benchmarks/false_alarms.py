@@ -29,6 +29,7 @@ TRIALS = {
     "rounds_drift, -c 64, prefill in half of the steps": (drift(64, prompts_a_step=1), False),
     "rounds_drift, -c 16, twice the noise": (drift(16, noise=2), False),
     "rounds_drift, -c 1": (drift(1), False),
+    "rounds_drift, -c 1, a fifth of the noise": (drift(1, noise=0.2), True),
     "rounds_drift, -c 1, requests differ": (drift(1, spread=0.15), False),
     "rounds_drift, -c 1 -tr 12": (drift(1, 12), True),
     "queue_growing, 48 requests": (queue(48), False),

@@ -77,8 +77,7 @@ def warning(point: Point, point_data: PointData) -> Notice | None:
 
 def _host_share(point_data: PointData) -> float:
     """The change that a busy host would explain, had it taken all its time from one half of the run."""
-    seen = (host.delays(each.recording, each.samples) for each in point_data.measured if each.recording)
-    return 2 * max((each.lost for each in seen if each and each.is_busy), default=0)
+    return 2 * found.lost if (found := host.busiest(point_data)) else 0
 
 
 def _alike(r: Recording) -> bool:
@@ -110,13 +109,28 @@ def _changes(times_ms: Floats, paces_ms: Floats, quarter: int, warming: bool) ->
     yield slope(blocks, levels_ms)
     if warming:
         yield slope((blocks >= len(blocks) // 3).astype(np.float64), levels_ms)
-    if times_ms.shape[1] >= _FEWEST_REQUESTS and paces_ms.shape[2] >= 3:
+    if paces_ms.shape[2] < 3:
+        return
+    if times_ms.shape[1] < _FEWEST_REQUESTS:
+        yield _within_rounds(paces_ms)
+    else:
         logs = np.log(times_ms)
         requests = math.sqrt(logs.var(axis=1, ddof=1).mean() / logs.shape[1]), logs.size - len(logs)
         errors = [
             (error * math.sqrt(2 / quarter), degrees) for error, degrees in (requests, _shared(paces_ms))
         ]
         yield combined(float(logs[-quarter:].mean() - logs[:quarter].mean()), *errors)
+
+
+def _within_rounds(paces_ms: Floats) -> Effect:
+    """The change during a round, if each goes on where the one before ended. Requests that merely differ do not,
+    nor do those that slow down as their context grows."""
+    logs = np.log(np.median(paces_ms, axis=1))
+    rises, middles = np.polyfit(np.linspace(-0.5, 0.5, 2 * logs.shape[1] + 1)[1::2], logs.T, 1)
+    jumps = np.diff(middles) - (rises[:-1] + rises[1:]) / 2
+    if 2 * np.abs(jumps).mean() > abs(rises.mean()):
+        return Effect(0, math.inf, 0)
+    return Effect(float(rises.mean()), float(rises.std(ddof=1)) / math.sqrt(len(rises)), len(rises) - 1)
 
 
 def _shared(paces_ms: Floats) -> tuple[float, float]:

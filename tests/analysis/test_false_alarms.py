@@ -26,6 +26,16 @@ def test_three_requests_that_differ_by_chance_are_no_drift():
     assert rate(alarms.drift(1, spread=0.15), False, 100) <= 0.05
 
 
+def test_three_requests_show_a_drift_that_goes_on_within_each():
+    assert rate(alarms.drift(1, noise=0.2), True, SEEDS) >= 0.9
+
+
+def test_requests_that_slow_as_their_context_grows_show_no_drift_by_that():
+    gaps_ms = np.outer([20, 21, 26], np.linspace(1, 1.12, 129))
+    recording = noisy.from_times(gaps_ms.cumsum().reshape(3, -1), 1)
+    assert not raised("rounds_drift", health, recording, concurrency=1)
+
+
 def test_a_last_round_that_is_faster_because_the_load_drains_is_no_warm_up():
     recording = noisy.from_times(noisy.chunked(64), 64)
     assert not raised("rounds_drift", health, recording, concurrency=64)
