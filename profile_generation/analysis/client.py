@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -47,9 +48,10 @@ def annotate(point: Point, point_data: PointData) -> None:
         _mark_merged(point, ok, recordings)
         point.warnings += _count_warnings(ok)
         if distortions := list(_distortions(client, ok, point.metrics.peak_concurrency or 1)):
-            more = 2 * point_data.inputs.client_processes
-            remedy = f"Give the client idle cores and try --client-processes {more}, or lower the load."
-            message = f"The client did not keep up: {'; '.join(distortions)}. {remedy}"
+            processes, remedy = point_data.inputs.client_processes, "Give the client idle cores"
+            if (point.metrics.peak_concurrency or math.inf) > processes:  # a stream has one process at most
+                remedy += f" and try --client-processes {2 * processes}, or lower the load"
+            message = f"The client did not keep up: {'; '.join(distortions)}. {remedy}."
             point.warnings.append(Notice("client_bound", message))
         if point_data.inputs.client_processes > 1 or len({node.name for node in client.nodes}) > 1:
             point.warnings += _queue_warnings(ok)

@@ -9,12 +9,13 @@ from profile_generation.store.schema.run import Point, Repeat
 from tests.support.recordings import ns, recording, request
 
 
-def annotated(*, late_ms=0, series=None, processes=1, **facts):
+def annotated(*, late_ms=0, series=None, processes=1, streams=None, **facts):
     """Ten requests of 11 tokens, 10 ms apart after 50 ms."""
     usual = {"send_delay_ms": late_ms, "client_lag_ms": 0.1, "reads": 11, "events": 11, "merged_events": 0}
     usual |= {"prompt_from_usage": 1, "output_from_usage": 1, "target_prompt_tokens": 10}
     requests = [request(0, range(50, 151, 10), facts=usual | facts, sent_ns=ns(late_ms)) for _ in range(10)]
     point, measured = Point(id="p"), Measured(Repeat(index=0), recording(*requests, series=series), None)
+    point.metrics.peak_concurrency = streams
     annotate(point, PointData(Inputs(client_processes=processes), [measured]))
     return point
 
@@ -27,6 +28,7 @@ def annotated(*, late_ms=0, series=None, processes=1, **facts):
         ({"merged_events": 5}, None, ""),  # the server's own batches
         ({"late_ms": 0.3}, None, ""),
         ({"late_events": 2}, "client_bound", "--client-processes 2"),
+        ({"late_events": 2, "streams": 1}, "client_bound", "Give the client idle cores."),
         ({"late_first_events": 1}, "client_bound", "first token"),
         ({"unstamped_reads": 11, "client_lag_ms": 8}, "client_bound", "without kernel stamps"),
         ({"late_ms": 20}, "client_bound", "went out late"),
