@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 __all__ = ["Point", "Run", "UsageError", "load_run", "profile"]
 
 
-def __getattr__(name: str) -> Any:
-    # The rest is imported on first use, because `--help`, and workers without our dependencies, import this too.
-    if name in __all__:
-        return getattr(importlib.import_module("profile_generation.api"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> Any:
+        # The rest is imported on first use, because `--help`, and workers without our dependencies, import this too.
+        if name in __all__:
+            return getattr(importlib.import_module("profile_generation.api"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
