@@ -78,6 +78,16 @@ def test_a_length_that_was_never_served_alone_is_not_charged_for_the_others():
     assert parts(slowest(burst)) == {"others_prefill": 1000, "own_prefill": 510}
 
 
+def test_a_prompt_that_was_served_alone_keeps_its_time_where_others_overlap():
+    together = [stream(1000, 1040 + n, session=n) for n in range(4)]
+    point = explained(recording(stream(0, 40), *together, stream(2000, 2500)))
+    assert parts(point.explanation.first_token.slowest) == {"own_prefill": 40, "unknown": 460}
+
+
+def test_a_lone_session_waits_for_no_step_of_another():
+    assert slowest([stream(0, 5), stream(1000, 1025)]).cause == "unknown"
+
+
 def test_a_cached_prefix_is_not_the_fastest_prefill_of_its_length():
     pair = [stream(0, 20, 1000, cached_tokens=990), stream(100, 600, 1000, cached_tokens=0)]
     assert parts(slowest(pair)) == {"own_prefill": 500}

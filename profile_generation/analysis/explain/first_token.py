@@ -187,7 +187,7 @@ def _mean(point: Point, requests: Requests, chosen: Ints, staggered: bool) -> Sp
     known["unknown"] = max(0.0, ttft_ms - sum(known.values()))
     # The wait for the steps under way is in no engine's queue time, and is no fault.
     telling = known | {"unknown": known["unknown"] - _STEPS_AHEAD * (point.metrics.chunk_gap_ms.p50 or 0)}
-    if "own_prefill" not in known:
+    if "own_prefill" not in known or point.metrics.peak_concurrency == 1:
         telling = known
     split = Split(
         requests=len(chosen),

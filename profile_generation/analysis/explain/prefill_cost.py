@@ -51,7 +51,8 @@ def prefills(waits: Waits, in_engine: bool) -> Prefills | None:
     if not in_engine or _contended(waits, waited_ns, own_ns):
         if (added_ns := _added_ns(waits, waiting)) is not None:
             work_ns = np.minimum(work_ns, added_ns)
-            own_ns = np.minimum(own_ns, waits.step_ns + added_ns)
+            is_sure = in_engine & (_alone_ns(waits, waited_ns, waiting) <= _CONTENDED * own_ns)
+            own_ns = np.where(is_sure, own_ns, np.minimum(own_ns, waits.step_ns + added_ns))
         elif not in_engine:
             return None
     return Prefills(own_ns, work_ns, _laid_out(waits, work_ns, waiting))
@@ -64,6 +65,14 @@ def _contended(waits: Waits, waited_ns: Floats, fastest_ns: Floats) -> bool:
         waited_ns.sum() > _CONTENDED * fastest_ns.sum()
         or token_ns[waits.tokens.argmax()] > _CONTENDED * token_ns.min()
     )
+
+
+def _alone_ns(waits: Waits, waited_ns: Floats, waiting: Spans) -> Floats:
+    """The least that a prompt of each length took while no other waited. Infinite for a length that never did."""
+    span = np.searchsorted(waiting.begin_ns, waits.first_ns)
+    if not (alone := np.bincount(span)[span] == 1).any():
+        return np.full(len(span), np.inf)
+    return np.interp(waits.tokens, *_fastest(waits.tokens[alone], waited_ns[alone]), np.inf, np.inf)
 
 
 def _fastest(tokens: Floats, times_ns: Floats) -> tuple[Floats, Floats]:
