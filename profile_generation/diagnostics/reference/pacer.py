@@ -49,11 +49,13 @@ class Pacer:
     def add(self, stream: Stream, head: bytes, script: Script, arrived_ns: int) -> None:
         """Send `head` at once, and each chunk of the script at its time."""
         start_ns = -(-arrived_ns // _COHORT_NS) * _COHORT_NS
-        head = stream.encrypt(head) if stream.encrypt and head else head
         try:
+            head = stream.encrypt(head) if stream.encrypt and head else head
             sent = stream.send(head) if head else 0
-        except OSError:
+        except BlockingIOError:
             sent = 0
+        except OSError:  # the client has gone, or has broken its TLS
+            return
         if sent < len(head) or not script:
             self._advance(self._catch_up(stream, head[sent:], script, start_ns))
         elif cohort := self._forming.get((id(script), start_ns)):
@@ -86,12 +88,15 @@ class Pacer:
             yield max(start_ns + after_ns, sent_ns + (after_ns - sent_after_ns) // 2)
             sent_ns, sent_after_ns = monotonic_ns(), after_ns
             for stream in cohort.copy():
-                data = stream.encrypt(chunk) if stream.encrypt else chunk
-                stream.chunk_ns.append(monotonic_ns())
                 try:
+                    data = stream.encrypt(chunk) if stream.encrypt else chunk
+                    stream.chunk_ns.append(monotonic_ns())
                     sent = stream.send(data)
-                except OSError:
+                except BlockingIOError:
                     sent = 0
+                except OSError:
+                    cohort.remove(stream)
+                    continue
                 if sent < len(data):
                     cohort.remove(stream)
                     self._advance(self._catch_up(stream, data[sent:], script[played:], start_ns))
