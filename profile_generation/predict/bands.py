@@ -34,6 +34,9 @@ _SLOWER = 1.02
 #: First-token times hang on more of the rules than other figures do.
 _FLOOR, _FIRST_TOKEN_FLOOR = 0.015, 0.03
 _GROWTH, _FIRST_TOKEN_GROWTH = 0.05, 0.07
+#: Steps that stray from their costs by more than this share show a speed that wanders, as on a shared CPU.
+#: The few fitted points understate that, so twice the excess counts as an error of every figure.
+_STEADY_STEPS = 0.05
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ def _estimate(model: Model, trial: Trial, name: str, offsets: Floats, doublings:
     noise = logs.var(ddof=1) * (1 + 1 / len(logs)) if len(logs) > 1 else 0.0
     if trial.slower and (slower := trial.slower.figure(name)):
         variance += (math.log(slower) - logs[0]) ** 2
+    variance += (2 * max(model.step_error - _STEADY_STEPS, 0)) ** 2
     half = _Z90 * math.sqrt(noise + variance + floor**2 + (growth * doublings) ** 2)
     others = [0.0, *(math.log(value) - logs[0] for each in trial.rivals if (value := each.figure(name)))]
     centre = logs.mean() - bias

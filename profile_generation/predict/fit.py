@@ -38,14 +38,14 @@ _LEAST_BUDGET = 64
 
 
 def fit(run: Run, points: Sequence[Point]) -> Model:
-    used: list[tuple[Point, Recording]] = []
+    used: list[tuple[Point, Inputs, Recording]] = []
     replays, left_out = [], {}
     for point in points:
         point_data, damaged = load_point_data(run, point)
         reasons = [_unusable(each) for each in point_data.recordings]
         for recording, reason in zip(point_data.recordings, reasons):
             if not reason:
-                used.append((point, recording))
+                used.append((point, point_data.inputs, recording))
                 replays.append(_replay(point, point_data.inputs, recording))
         if all(reasons):
             left_out[point.id] = next(iter([*reasons, *damaged]), f"it is {point.status}")
@@ -54,7 +54,7 @@ def fit(run: Run, points: Sequence[Point]) -> Model:
         raise UsageError(
             f"no point of {run.path} can be fitted ({why}). Measure streamed requests that succeed."
         )
-    return fit_recordings([each for _, each in used], replays, _reported(run, used), left_out)
+    return fit_recordings([each for *_, each in used], replays, _reported(run, used), left_out)
 
 
 def fit_recordings(
@@ -145,11 +145,11 @@ def _pooled(parts: Sequence[Lengths]) -> Lengths:
     return Lengths(*(np.concatenate(arrays) for arrays in zip(*(vars(each).values() for each in parts))))
 
 
-def _reported(run: Run, used: Sequence[tuple[Point, Recording]]) -> dict[str, Any]:
+def _reported(run: Run, used: Sequence[tuple[Point, Inputs, Recording]]) -> dict[str, Any]:
     """What the engine said of its limits. One that differs between points was sized for each, and is no limit."""
     said: dict[str, set[Any]] = {}
     highest = max(point.concurrency or 0 for point in run.points)
-    for point, r in used:
+    for point, inputs, r in used:
         settings = point.engine.settings if point.engine else {}
         shared = backend_of(point.backend).comparable(settings) if settings else {}
         values = {
@@ -159,11 +159,9 @@ def _reported(run: Run, used: Sequence[tuple[Point, Recording]]) -> dict[str, An
             "cache_size": int(r.readings("kv_capacity_tokens")[1].max(initial=0)) or None,
             "block_tokens": int(r.readings("kv_block_tokens")[1].max(initial=0)) or None,
         }
-        # Unless the user sets it, the batch size is made to fit the run, and would grow with the load.
-        if values["max_sequences"] == highest and "max_batch_size" not in (
-            *run.given,
-            *point.varied,
-        ):
+        # A batch size that was made to fit the run would grow with the load.
+        sizing = inputs.batch_sizing
+        if sizing == "fitted" or (sizing == "at_least" and values["max_sequences"] == highest):
             del values["max_sequences"]
         for name, value in values.items():
             if isinstance(value, bool) or (isinstance(value, int) and value > 0):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 #: "prompt_length": the run cannot tell what prompts of that length cost. "output_length": nor what decoding
-#: costs at that context. "batching": no measured step held two requests. "no_sample": as when measured, one
+#: costs at that context. "batching": all measured batches had one size. "no_sample": as when measured, one
 #: token has no gaps. "too_large": a request is larger than the cache.
 Reason = Literal["prompt_length", "output_length", "batching", "no_sample", "too_large"]
 

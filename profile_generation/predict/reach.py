@@ -58,6 +58,22 @@ def _size(load: Load, in_flight: float | None) -> float:
     return float(min(load.concurrency or 1, load.most_requests or np.inf))
 
 
+def _only_batch(model: Model) -> float | None:
+    """The size of the run's batches, if all are alike. A step's fixed cost then looks like that of its requests."""
+    sizes = [_size(each.load, each.measured.in_flight) for each in model.points]
+    if max(*sizes, *(each.replayed.peaks["sequences"] for each in model.points)) <= 1:
+        return 1
+    arrays = (np.array(sizes), model.lengths.prompt_tokens, model.lengths.output_tokens)
+    alike = all(each.max() <= each.min() * _SAME for each in arrays)
+    return max(sizes) if alike and not any(each.load.open_loop for each in model.points) else None
+
+
+def _is_batch_of(size: float, load: Load) -> bool:
+    if load.open_loop:
+        return load.concurrency == size == 1
+    return size / _SAME <= _size(load, None) <= size * _SAME
+
+
 def unknowable(model: Model, load: Load) -> Reason | None:
     known, asked, rules = model.lengths, load.lengths, model.engine.scheduler
     shortest, longest = known.prompt_tokens.min(), known.prompt_tokens.max()
@@ -66,12 +82,7 @@ def unknowable(model: Model, load: Load) -> Reason | None:
         return "prompt_length"
     if known.output_tokens.max() == 1 < asked.output_tokens.max():
         return "output_length"
-    alone = all(_size(each.load, each.measured.in_flight) <= 1 for each in model.points)
-    if (
-        alone
-        and load.concurrency != 1
-        and max(each.replayed.peaks["sequences"] for each in model.points) <= 1
-    ):
+    if (only := _only_batch(model)) and not _is_batch_of(only, load):
         return "batching"
     largest = int((asked.prompt_tokens + asked.output_tokens).max())
     if rules.cache_size and largest > (known.prompt_tokens + known.output_tokens).max():

@@ -17,7 +17,8 @@ from profile_generation.predict.simulate import simulate
 from profile_generation.store.recording import Mask
 
 _SCORED = (*FIGURES, "ttft.mean", "ttft.p75", "tpot.p90")
-_INTAKES_MS = (0.1, 2.0)
+#: With 0, a burst of requests reaches the first step whole.
+_INTAKES_MS = (0.1, 0.0, 2.0)
 _LAUNCH_SHARE = 0.1
 #: By this much a change that does no harm may raise the summed error of the points.
 _NOISE = 0.03

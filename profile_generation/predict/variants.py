@@ -25,7 +25,7 @@ _FAILED = ("partial", "failed", "crashed", "out_of_memory", "timed_out")
 _WHY_ABSENT: dict[Reason, str] = {
     "prompt_length": "the run cannot tell what prompts of this length cost",
     "output_length": "the run cannot tell what decoding costs at this length",
-    "batching": "no measured step held two requests, so the run cannot tell what a batch costs",
+    "batching": "all measured batches had one size, so the run cannot tell what another costs",
     "no_sample": "a reply of one token has no gaps",
     "too_large": "a request would not fit in the cache",
 }

@@ -117,9 +117,20 @@ def test_a_reported_cache_binds_before_any_point_reached_it(tmp_path):
     assert predict(model, Load(Lengths.fixed(3000, 8), 1)).absent == dict.fromkeys(FIGURES, "too_large")
 
 
-@pytest.mark.parametrize(("flags", "limit"), [({}, None), ({"max_batch_size": 4}, 4)])
-def test_a_batch_size_that_was_sized_for_the_run_is_no_limit(tmp_path, flags, limit):
-    model = fitted(tmp_path, levels(PLAIN, (1, 4)), {"max_batch_size": 4}, **flags)
+@pytest.mark.parametrize(
+    ("flags", "reported", "limit"),
+    [
+        ({}, 4, None),
+        ({}, 40, None),  # as for an open loop or a search, whose sessions are not those of a point
+        ({"max_batch_size": 4}, 4, 4),
+        ({"engine_option": {"max_batch_size": 4}}, 4, 4),
+        ({"backend": "pytorch"}, 4, None),
+        ({"backend": "pytorch"}, 128, 128),
+        ({"backend": "vllm"}, 4, 4),
+    ],
+)
+def test_a_batch_size_that_was_sized_for_the_run_is_no_limit(tmp_path, flags, reported, limit):
+    model = fitted(tmp_path, levels(PLAIN, (1, 4)), {"max_batch_size": reported}, **flags)
     assert model.engine.scheduler.max_sequences == limit
 
 
@@ -132,6 +143,33 @@ def test_no_figure_is_given_for_what_the_run_cannot_tell(tmp_path):
     assert not predict(alone, Load(alone.lengths, 1)).absent
     short = fitted(tmp_path / "one token", [(1, run_steps(PLAIN, [(100, 1), (200, 1)] * 3, 1))])
     assert predict(short, Load(Lengths.fixed(100, 9), 1)).absent == dict.fromkeys(FIGURES, "output_length")
+
+
+def test_one_load_of_one_shape_says_nothing_of_another_load(tmp_path):
+    model = fitted(tmp_path, [(8, run_steps(PLAIN, [(100, 12)] * 24, 8))])
+    for load in ({"concurrency": 1}, {"concurrency": 64}, {"rate": 5}):
+        assert predict(model, Load(model.lengths, **load)).absent == dict.fromkeys(FIGURES, "batching")
+    assert not predict(model, Load(model.lengths, 8)).absent
+
+
+def test_a_burst_may_reach_the_first_step_whole(tmp_path):
+    def rounds(sessions):
+        starts = [(at, session) for at in (0, 51, 102) for session in range(sessions)]
+        return recording(*(request(at, [at + 20, at + 30, at + 40, at + 50], session=n) for at, n in starts))
+
+    model = fitted(tmp_path, [(each, rounds(each)) for each in (1, 4, 8)])
+    assert misfits(model) == []
+    figures = predict(model, Load(model.lengths, 6, requests=18)).figures
+    assert figures["ttft.p95"].value == pytest.approx(20, rel=0.02)
+
+
+def test_steps_that_scatter_widen_the_band(plain):
+    def width(step_error):
+        model = dataclasses.replace(plain, step_error=step_error)
+        band = predict(model, Load(Lengths.fixed(200, 20), 4, requests=8)).figures["tpot.p50"]
+        return band.high / band.value
+
+    assert width(0.01) == width(0.04) < 1.1 < 1.3 < width(0.15)
 
 
 def test_a_point_of_another_engine_is_not_reproduced(tmp_path):

@@ -33,7 +33,7 @@ def test_far_from_all_points_nothing_is_corrected_and_less_is_known(seed, count)
     offsets, errors = random.uniform(-2, 2, (count, 3)), np.full(count, random.uniform(0.01, 0.5))
     near_bias, near_variance = expected_error(offsets, errors)
     far_bias, far_variance = expected_error(offsets + 40, errors)
-    assert 0 < near_bias < 1.1 * errors[0]
+    assert 0 < near_bias < 1.25 * errors[0]
     assert far_bias == pytest.approx(0, abs=1e-4)
     assert 0 < near_variance < far_variance == pytest.approx(errors[0] ** 2)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Literal
 
 from msgspec import Struct
 
-from profile_generation.backends.table import BACKENDS
+from profile_generation.backends.table import BACKENDS, backend_of
 from profile_generation.errors import UsageError
 from profile_generation.settings.objectives import Limit, parse_limit
 from profile_generation.settings.settings import Settings
@@ -49,6 +50,8 @@ class Inputs(Struct, kw_only=True):
     #: The GPUs of one engine, as `--server-gpus` states them and as its settings ask for them.
     server_gpus: int | None = None
     asked_gpus: int = 1
+    #: How the profiler set the batch size: to fit the run's load, or only where the engine's own was too small.
+    batch_sizing: Literal["fitted", "at_least"] | None = None
 
 
 def inputs_of(s: Settings) -> Inputs:
@@ -77,7 +80,17 @@ def inputs_of(s: Settings) -> Inputs:
         gpu_hour_price=s.gpu_hour_price,
         server_gpus=s.server_gpus,
         asked_gpus=_asked_gpus(s),
+        batch_sizing=_batch_sizing(s),
     )
+
+
+def _batch_sizing(s: Settings) -> Literal["fitted", "at_least"] | None:
+    if s.uses_server or "max_batch_size" in s.asked_options():
+        return None
+    with contextlib.suppress(UsageError):  # an option that the engine will refuse
+        if sized := backend_of(s.backend).sized_options(s, 1, 1):
+            return "fitted" if "max_batch_size" in sized else "at_least"
+    return None
 
 
 def _asked_gpus(s: Settings) -> int:
