@@ -57,9 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from profile_generation.diagnostics.calibrate import run_ladder, table
+    from profile_generation.diagnostics.calibrate import run_ladder, table, verdict
     from profile_generation.report.console import say
-    from profile_generation.report.terminal import print_tables
+    from profile_generation.report.terminal import print_answer, print_tables
 
     status = 0
     for mode in dict.fromkeys(arguments.mode):
@@ -68,6 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
             say(f"{mode}, {step.streams:,} streams: {'not trusted' if step.problem else 'trusted'}")
             steps.append(step)
         print_tables([table(mode, steps, arguments.gap_ms, arguments.tolerance / 100)])
+        print_answer(verdict(steps))
         if steps[0].true is None:
             status = 1
     return status

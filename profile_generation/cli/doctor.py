@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,18 +32,14 @@ def run(arguments: argparse.Namespace) -> int:
         return gpu_check(arguments.model, arguments.python)
 
     from profile_generation.diagnostics.doctor import examine
-    from profile_generation.report.console import folded_command, say, width
+    from profile_generation.report.console import say
 
     problems = 0
     for check in examine(arguments.model, arguments.python[-1] if arguments.python else None):
         line = f"{'!' if check.remedy else ' '} {check.topic:<14}{check.text}"
         say(line, hang=16 - (len(line) - len(line.lstrip())))
         if check.remedy:
-            line = f"{'':<16}to mend it: {check.remedy}"
-            # A command is folded so that it can still be copied.
-            if len(line) > width() and re.match(r"\S+ -m (?!.*, )", check.remedy):
-                line = f"{'':<16}to mend it:\n{folded_command(check.remedy, 16)}"
-            say(line)
+            say(f"{'':<16}to mend it: {check.remedy}")
             problems += 1
     plural = "s" if problems > 1 else ""
     say(f"\n{problems} problem{plural}, marked with !" if problems else "\nNo problems found.")

@@ -142,7 +142,7 @@ def table(mode: str, steps: list[Step], gap_ms: float, tolerance: float) -> Tabl
     ]
     notes += [f"At {step.streams:,} streams: {step.problem.rstrip('.')}." for step in steps if step.problem]
     title = f"Our error {_TITLES[mode]}, at {gap_ms:g} ms a token (simulated load)"
-    return Table(title, headers, [_row(step) for step in steps], [*notes, verdict(steps)])
+    return Table(title, headers, [_row(step) for step in steps], notes)
 
 
 def verdict(steps: list[Step]) -> str:

@@ -28,12 +28,13 @@ from profile_generation.store.schema.traffic import Slo
 
 #: A row's cells, by their headers.
 Row = dict[str, str]
-_NAMES = {"ttft_ms": "TTFT", "itl_ms": "ITL"}
+_NAMES = {"ttft_ms": "TTFT", "itl_ms": "ITL", "first_answer_ms": "answer"}
 _PERCENTILES = [("ttft_ms", 50), ("ttft_ms", 99), ("itl_ms", 50), ("itl_ms", 95), ("itl_ms", 99)]
 _SOURCES = {
     "metrics.output_tok_per_s": "tok/s",
     "metrics.ttft_ms": "TTFT",
     "metrics.itl_ms": "ITL",
+    "metrics.first_answer_ms": "answer",
     "metrics.chunk_gap_ms": "gap",
     "memory.gpu_peak_bytes": "GiB",
     "cost": "cost",
@@ -47,6 +48,7 @@ _SPARE = (
     "requests\nok",
     "ITL\np99 ms",
     "TTFT\np99 ms",
+    "sustained\ntok/s",
 )
 
 
@@ -54,8 +56,8 @@ def closing_table(run: Run, width: int) -> Table:
     if capacities.has_several(run):
         return capacities.ranking(run)
     if run.command == "capacity":
-        title, points = "Probes", sorted(run.points, key=_load)
-        rows = [_probe_row(point) for point in points]
+        title = "Probes" if telling(run) is run.points else "Deciding probes"
+        rows = [_probe_row(point) for point in sorted(telling(run), key=_load)]
     else:
         title, rows = "Latency and throughput", [row for point in run.points for row in _rows(run, point)]
     engines = {engine_text(each) for point in run.points for each in point.repeats if each.engine}
@@ -71,18 +73,28 @@ def closing_table(run: Run, width: int) -> Table:
     return replace(table, notes=_notes(run, table))
 
 
+def telling(run: Run) -> list[Point]:
+    """The points that matter at the end. In a search, those are the probes on either side of an answer."""
+    if not run.capacity or run.capacity.outcome == "unfinished":
+        return run.points
+    searches = [one for each in run.capacities or [run.capacity] for one in each.repeats or [each]]
+    # Among several searches, an engine that cannot load is one of the answer's doubts.
+    searches = [each for each in searches if not (each.load_error and capacities.has_several(run))]
+    ends = {end for each in searches for end in (each.point, each.missed_point)}
+    return [point for point in run.points if point.id in ends]
+
+
 def _load(point: Point) -> tuple[float, float, int]:
     return point.replay_speed or 0, point.rate or 0, point.concurrency or 0
 
 
 def _probe_row(point: Point) -> Row:
-    """On the basis that the search judged, and with headers of one line."""
+    """On the basis that the search judged."""
     binding, rate = why_missed(point), sustained(point).output_tok_per_s
     verdict = "pass" if not binding else "too short" if binding in TOO_SHORT else "miss"
     row = {"point": label(point), "verdict": verdict if point.status == "ok" else point.status}
-    row["sustained tok/s"] = qualified(figure(rate), estimated(point, "metrics", "output_tok_per_s"))
-    objectives = _objectives(point.slo).items()
-    return row | {name.replace("\n", ""): cell for name, cell in (*objectives, *_cost(point).items())}
+    row["sustained\ntok/s"] = qualified(figure(rate), estimated(point, "metrics", "output_tok_per_s"))
+    return row | _objectives(point.slo) | _cost(point)
 
 
 def _rows(run: Run, point: Point) -> list[Row]:
@@ -109,7 +121,8 @@ def _figures(run: Run, point: Point, metrics: Metrics) -> Row:
         row["requests\n/s"] = figure(metrics.requests_per_s)
     row["output\ntok/s"] = cell("output_tok_per_s", metrics.output_tok_per_s)
     row["total\ntok/s"] = cell("total_tok_per_s", metrics.total_tok_per_s)
-    for name, percent in _PERCENTILES:
+    reasoned = any(each.metrics.requests_reasoned for each in run.points)
+    for name, percent in _PERCENTILES + ([("first_answer_ms", 50)] if reasoned else []):
         found = getattr(metrics, name)
         value = getattr(found, f"p{percent}")
         row[f"{_NAMES[name]}\np{percent} ms"] = cell(name, value, too_few(found, percent))
@@ -125,7 +138,7 @@ def _objectives(slo: Slo | None) -> Row:
 
 def _cost(point: Point) -> Row:
     cost = at("cost.cost_per_million_output_tokens")(point)
-    return {"cost, 1M \noutput": marked(cost, point.sources.get("cost", ""))}
+    return {"cost, 1M\noutput": marked(cost, point.sources.get("cost", ""))}
 
 
 def _notes(run: Run, table: Table) -> list[str]:
@@ -134,7 +147,7 @@ def _notes(run: Run, table: Table) -> list[str]:
     notes = [line for line in notes if any(cell.startswith(line[0]) for cell in cells)]
     if any(cell.endswith("*") for cell in cells):
         notes.append("* too few samples for this percentile; measure more requests.")
-    if any(point.incomplete for point in run.points):
+    if any(point.incomplete for point in telling(run)):
         notes.append("Incomplete: cut short, so the figures cover only the requests that had ended.")
     if any(repeat.host_shared for point in run.points for repeat in point.repeats):
         notes.append("Host shared: points ran side by side. Measure a close call again alone.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 import sys
 import threading
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ from profile_generation.protocol.scrubbing import plain
 UNLIMITED = 1_000_000
 _NARROWEST = 40
 _ERASE_BELOW = "\r\x1b[J"
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
+#: A remedy's command at the end of a line, with no prose after it.
+_LAST_COMMAND = re.compile(r"(?<= )\S+ -m (?:pip|venv) (?!.*[,.;] ).*[^.]$")
 #: Engines' output is shown from other threads.
 _lock = threading.RLock()
 #: The lines that stay beneath all others, and are drawn again as they change.
@@ -59,28 +63,34 @@ def folded(text: str, hang: int = 0) -> str:
     columns, lines = width(), []
     for line in plain(text).expandtabs().split("\n"):
         indent = min(len(line) - len(line.lstrip(" ")) + hang, columns // 2)
+        command = _LAST_COMMAND.search(line) if cell_len(line) > columns else None
+        line = line[: command.start()].rstrip() if command else line
         first, *rest = wrapped(line, columns)
         rest = wrapped(line[len(first) :].lstrip(), columns - indent) if rest else []
         lines += [first, *(" " * indent + part for part in rest)]
+        if command:
+            lines.append(folded_command(command[0], indent + 2))
     return "\n".join(lines)
 
 
 def folded_command(command: str, indent: int = 2) -> str:
     """A shell command within the terminal's width, which still runs when it is copied."""
-    columns, rest, lines = width(), " " * indent + plain(command), []
-    while cell_len(rest) > columns:
-        head = set_cell_size(rest, columns - 1)[: len(rest)].rstrip()
-        end = head.rfind(" ", indent) + 1 or len(head)
-        # A line that goes on inside a word or quotes must add nothing to them. In quotes, they close around it.
-        is_quoted = rest[:end].count("'") % 2 == 1
-        if is_quoted and (opening := rest.rfind(" '", indent, end)) > 0:
-            end, is_quoted = opening + 1, False
-        elif is_quoted:
-            end -= 1
-        quote = "'" if is_quoted else ""
-        lines.append(f"{rest[:end]}{quote}\\")
-        rest = (" " * indent if rest[end - 1] == " " and not is_quoted else quote) + rest[end:]
-    return "\n".join([*lines, rest])
+    room, lines = width() - len("' \\"), [" " * indent]
+    for word in _SHELL_WORD.findall(plain(command)):
+        if lines[-1].strip() and cell_len(f"{lines[-1]} {word}") > room:
+            lines[-1:] = [f"{lines[-1]} \\", " " * indent]
+        elif lines[-1].strip():
+            lines[-1] += " "
+        quote = ""
+        for character in word:
+            if (
+                cell_len(lines[-1] + character) > room
+            ):  # A word goes on without an indent, and outside quotes.
+                lines[-1:] = [f"{lines[-1]}{quote}\\", quote]
+            lines[-1] += character
+            if character in "'\"" and quote in ("", character):
+                quote = "" if quote else character
+    return "\n".join(lines)
 
 
 def cut(line: str, columns: int) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from profile_generation.report import sections
-from profile_generation.report.closing import closing_table
+from profile_generation.report.closing import closing_table, telling
 from profile_generation.report.console import say, width
 from profile_generation.report.findings import findings
 from profile_generation.report.guard import costing_only
@@ -22,10 +22,10 @@ from profile_generation.report.terminal import print_answer, print_tables
 from profile_generation.store.folder import LOG_FILE, RESULTS_FILE, RUN_FILE, repeat_folder
 from profile_generation.store.schema.run import Point, Run
 
-#: A first token that comes sooner is explained only if it misses an objective.
+#: A first token that comes sooner, or spends its time on its own prefill, is explained only if it misses an objective.
 _NOTABLE_TTFT_MS = 100.0
-#: Nor is one whose time went to these, which hold no surprise or no remedy.
-_UNTELLING = ("own_prefill", "unknown")
+#: The remedy for a cause of less than this share of the wait would change little.
+_TELLING_SHARE = 1 / 3
 
 
 def print_ending(run: Run, verbose: bool, announced: Collection[str] = ()) -> None:
@@ -35,7 +35,6 @@ def print_ending(run: Run, verbose: bool, announced: Collection[str] = ()) -> No
         tables = _all_tables(run) if verbose else [closing_table(run, width())]
         print_tables(tables)
         said += [line for table in tables if not table.detail for line in table.notes]
-    telling = run.points if verbose else _telling(run)
     with costing_only("the answer"):
         found = headline(run)
         doubts = [line for line in found.doubts if line not in found.restated]
@@ -44,7 +43,8 @@ def print_ending(run: Run, verbose: bool, announced: Collection[str] = ()) -> No
         for sentence in _explanations(run):
             if sentence not in said:
                 say(sentence, hang=2)
-    for text in (*_failures(run, telling), *_warnings(run, telling, said)):
+    points = run.points if verbose else telling(run)
+    for text in (*_failures(run, points), *_warnings(run, points, said)):
         say(text, hang=2)
 
 
@@ -56,32 +56,23 @@ def _all_tables(run: Run) -> list[Table]:
     return [*(table for table in sections.tables(run) if table.title != ranking.title), ranking]
 
 
-def _telling(run: Run) -> list[Point]:
-    """The points whose troubles matter. In a search, those are the probes on either side of an answer."""
-    if not run.capacity or run.capacity.outcome == "unfinished":
-        return run.points
-    searches = [one for each in run.capacities or [run.capacity] for one in each.repeats or [each]]
-    # Among several searches, an engine that cannot load is one of the answer's doubts.
-    searches = [each for each in searches if not (each.load_error and has_several(run))]
-    ends = {end for each in searches for end in (each.point, each.missed_point)}
-    return [point for point in run.points if point.id in ends]
-
-
 def _explanations(run: Run) -> Iterator[str]:
     """Why first tokens were slow and streams stalled. A search explains only what limits it."""
     if run.capacity:
         limiting = [point for point in run.points if point.id == run.capacity.missed_point]
         run = replace(run, points=limiting)
     missed = {o.metric for point in run.points if point.slo for o in point.slo.objectives if not o.met}
-    wanted = {"first_token": "ttft_ms" in missed, "stalls": not run.capacity or bool(missed - {"ttft_ms"})}
-    if not run.capacity and (worst := verdict(run)):
-        slowest = worst.splits.slowest
-        wanted["first_token"] |= slowest.ttft_ms >= _NOTABLE_TTFT_MS and slowest.cause not in _UNTELLING
-    if run.capacity and wanted["first_token"]:
-        wanted["stalls"] = False
+    first_token = False
+    if (worst := verdict(run)) and (slowest := worst.splits.slowest).cause != "unknown":
+        is_notable = slowest.ttft_ms >= _NOTABLE_TTFT_MS and slowest.cause != "own_prefill"
+        explains = (slowest.ms_by_part[slowest.cause] or 0) >= _TELLING_SHARE * slowest.ttft_ms
+        first_token = explains and ("ttft_ms" in missed or (is_notable and not run.capacity))
+    stalls = not run.capacity or (bool(missed - {"ttft_ms"}) and not first_token)
     for finding in findings(run):
-        if wanted.get(finding.kind):
-            yield finding.text if finding.kind == "first_token" else f"{finding.lead} {finding.text}"
+        if finding.kind == "first_token" and first_token:
+            yield finding.text
+        elif finding.kind == "stalls" and stalls:
+            yield f"{finding.lead} {finding.text}"
 
 
 def _where(points: Sequence[Point]) -> str:

@@ -90,7 +90,8 @@ def test_the_most_for_each_gpu_is_named_too():
     assert "Winner: two." in notes and "For each GPU, one serves the most, by more than the noise." in notes
 
 
-def test_long_names_fold_and_no_figure_does(capsys):
+def test_long_names_fold_and_no_figure_does(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     costly = {"gpus": 8, "cost_per_million_output_tokens": 1234.5, "replicas": 12_345}
     names = [f"max_num_batched_tokens={n} kv_cache_dtype=fp8_e5m2 {'x' * 60}" for n in (1, 2)]
     settings = [setting(name, 1000, 1024, 2048, **costly) for name in names]

@@ -364,7 +364,7 @@ def test_markdown_and_html_hold_the_tables_and_keep_names_as_text(compare, tmp_p
 def test_measured_runs_from_end_to_end(tmp_path):
     grid = ("m", "--backend", "simulated", "-c", 2, "-pt", 4, "-ct", 4, "-tr", 2, "-w", 0, "--repeat", 3)
     for name, step_ms in (("fast", 2), ("slow", 150)):
-        done = cli(tmp_path, *grid, "--engine-option", f"step_ms={step_ms}", "--out", name)
+        done = cli(tmp_path, *grid, "--engine-option", f"step_ms={step_ms}", "--out", name, "--verbose")
         assert done.status == 0, done.output
     assert "Repeats (simulated)" in done.stdout and "±" in done.stdout
     assert "Repeats (simulated)" in (tmp_path / "slow" / "report.html").read_text()

@@ -106,4 +106,4 @@ def test_the_figure_or_its_reason_reaches_every_output(tmp_path):
     with open(done.folder / "results.csv", newline="") as file:
         cells = [row["first_answer_p50_ms"] for row in csv.DictReader(file)]
     assert (cells[0], float(cells[2])) == ("", pytest.approx(found[2]["p50"], abs=0.01))
-    assert "Answer: time to the first token after the reasoning" in done.output
+    assert "~ answer: too low, since it leaves out the 1 of 2 replies" in done.stdout

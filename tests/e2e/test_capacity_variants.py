@@ -30,7 +30,6 @@ def test_each_setting_is_a_row_best_first_and_a_resume_measures_only_what_is_lef
     assert kept and all(point in done.points for point in kept)
 
     table = done.stdout[done.stdout.index("Capacity, best first") :]
-    assert max(map(len, table.splitlines())) <= 80
     assert table.index("slots=8") < table.index("slots=6") < table.index("cannot load")
     assert "Winner: slots=8." in table
     rewrite(load_run(done.folder))

@@ -1,17 +1,14 @@
 import csv
-import fcntl
 import os
-import pty
-import struct
-import subprocess
-import termios
+import re
 
 import numpy as np
 import pytest
 
 import profile_generation
-from tests.support.command import cli, command_line, environment, measure
+from tests.support.command import cli, environment, measure
 from tests.support.engines import ASYNC_FAULTY, FAULTY, faulty, grid, notes
+from tests.support.screen import on_screen
 
 UPSTREAM_HEADER = (
     "batch,prompt_tokens,completion_tokens,throughput(total tok/s),throughput(out tok/s),mem(GB),"
@@ -91,20 +88,13 @@ def test_the_saved_config_reproduces_the_prompts(swept, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_bars_and_log_level_brings_the_noise(tmp_path):
-    ours, theirs = pty.openpty()
-    command = command_line(*faulty(step_ms=50), *grid(), "--log-level", "info")
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 40, 140, 0, 0))
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=theirs, stderr=theirs) as process:
-        os.close(theirs)
-        seen = b""
-        try:
-            while data := os.read(ours, 4096):
-                seen += data
-        except OSError:
-            os.close(ours)
-    assert process.returncode == 0
-    assert b"sweep:" in seen and b"measuring:" in seen and b"engine noise" in seen
+def test_a_terminal_gets_a_live_line_and_log_level_brings_the_noise(tmp_path):
+    seen = on_screen(tmp_path, *faulty(step_ms=50), *grid(completion=16), "--log-level", "info")
+    assert seen.status == 0 and "engine noise" in seen.text
+    assert any(re.search(r"2 in flight, TTFT [\d,.]+ ms, ITL [\d,.]+ ms, [\d.]+ tok/s", x) for x in seen.live)
+    assert "in flight" not in seen.text and "total time" not in seen.text
+    assert sum(line.startswith("c2 4→16: ") for line in seen.lines) == 1
+    assert max(map(len, seen.lines + seen.live)) <= 80
     assert len(list((tmp_path / "runs").iterdir())) == 1
 
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.extras
 
 def test_causes_planted_in_a_running_engine_reach_run_json_and_the_terminal(tmp_path):
     grid = ("-c", 3, "-pt", 8, "-ct", 120, "-tr", 1, "-w", 0)
-    done = measure(tmp_path, "m", "--backend", "tests.support.stalling:Stalling", *grid)
+    done = measure(tmp_path, "m", "--backend", "tests.support.stalling:Stalling", *grid, "--verbose")
     assert done.status == 0, done.output
     by_cause = done.points[0]["explanation"]["stalls"]["lost_ms_by_cause"]
     # Lower bounds, since a busy machine only lengthens each. Two sessions feel the prefill and three the pause.

@@ -32,7 +32,9 @@ def test_failures_are_counted_and_no_secret_is_written(tmp_path):
     secrets = ("--header", f"X-Key: {KEY}-1", "--extra-body", json.dumps({"api_key": f"{KEY}-2"}))
     with ScriptedServer(script) as server:
         url = server.url.replace("//", f"//me:{KEY}-3@") + f"?key={KEY}-4"
-        done = measure(tmp_path, MODEL, "--url", url, *SMALL, "-w", 0, *secrets, env={"OPENAI_API_KEY": KEY})
+        done = measure(
+            tmp_path, MODEL, "--url", url, *SMALL, "-w", 0, *secrets, "--verbose", env={"OPENAI_API_KEY": KEY}
+        )
     assert (done.status, done.points[0]["status"]) == (1, "partial"), done.output
     assert done.points[0]["metrics"]["failures"] == {"http_503": 2}
     assert len(server.measured) == 6

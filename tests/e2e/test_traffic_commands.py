@@ -96,7 +96,7 @@ def test_a_slot_refills_while_a_long_request_runs(tmp_path):
 
 @pytest.mark.slow
 def test_turns_carry_the_real_reply_and_a_failure_ends_only_its_conversation(tmp_path):
-    flags = "m -c 1 -tr 3 -w 0 -pt 500 -ct 200 --turns 3 --turn-tokens 100 --think-time 0.05"
+    flags = "m -c 1 -tr 3 -w 0 -pt 500 -ct 200 --turns 3 --turn-tokens 100 --think-time 0.05 --verbose"
     done, seen = witnessed(tmp_path, *flags.split(), "--engine-option", "fail_length=800")
     assert [len(each["prompt"]) for each in seen] == [500, 800] + [500, 800, 1100] * 2
     assert seen[3]["prompt"][:700] == seen[2]["prompt"] + seen[2]["reply"]
@@ -137,7 +137,7 @@ def test_a_primed_prefix_hits_from_the_first_request(tmp_path):
 @pytest.mark.slow
 def test_a_capped_rate_counts_the_wait_and_misses_its_objective(tmp_path):
     flags = "m --backend simulated -pt 4 -ct 1 -c 1 --rate 100 --arrival constant -n 12 --slo ttft.p50<=100ms"
-    done = measure(tmp_path, *flags.split(), "--engine-option", "prefill_ms=50")
+    done = measure(tmp_path, *flags.split(), "--engine-option", "prefill_ms=50", "--verbose")
     (point,), recording = done.points, recording_of(done)
     assert (recording.request_start_ns - recording.start_ns).tolist() == [n * 10**7 for n in range(12)]
     assert point["metrics"]["ttft_ms"]["max"] >= 490 and point["traffic"]["achieved_rate"] < 25
@@ -184,8 +184,10 @@ def test_an_interrupted_search_resumes_and_out_of_memory_is_a_miss(tmp_path):
     decisive = [point for point in points if "steady_window_short" not in str(point["warnings"])]
     assert [point["concurrency"] for point in decisive] == [8, 16, 12, 10, 11, 11] and points[0] == saved
     assert points[-1]["repeats"][0]["reused_engine"] and {p["max_batch_size"] for p in points} == {32}
-    assert "c8 4→2 passes\n" in done.stderr and "c16 4→2 misses: out of memory\n" in done.stderr
-    assert done.stdout.endswith("Capacity: concurrency 11. Limited by out of memory at c12 4→2.\n")
+    assert "c11 4→2 passes: " in done.stdout and "c16 4→2 misses: out of memory\n" in done.stdout
+    assert (
+        "Capacity: concurrency 11." in done.stdout and "Limited by out of memory at c12 4→2." in done.stdout
+    )
 
     again = cli(tmp_path, "capacity", "--resume", "--out", "run")
     assert (again.status, again.points, again.run["capacity"]) == (0, points, capacity)

@@ -24,7 +24,17 @@ POINT = ["model", "--backend", GPU_ENGINE, "-c", 2, "-pt", 8, "-ct", 120]
 def test_a_sweep_on_chosen_gpus_reports_their_footprint(driver, tmp_path):
     driver.add(0, 10 * GIB, os.getpid())
     driver.set(5, used=GIB // 2)
-    done = measure(tmp_path, *POINT, "--gpus", f"5,{uuid(2)}", "--tp", 2, "--engine-option", "weights_gib=14")
+    done = measure(
+        tmp_path,
+        *POINT,
+        "--gpus",
+        f"5,{uuid(2)}",
+        "--tp",
+        2,
+        "--engine-option",
+        "weights_gib=14",
+        "--verbose",
+    )
     assert done.status == 0, done.output
     (point,), (row,) = done.points, done.rows
     assert float(row["mem(GB)"]) == pytest.approx(66.8)

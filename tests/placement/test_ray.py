@@ -89,7 +89,7 @@ def test_points_run_on_every_gpu_and_their_files_come_back(cluster, tmp_path):
     assert any("nodes_differ" in codes(point) for point in done.points)
     assert "the nodes differ" in done.stdout
     assert "the nodes differ" in (done.folder / "report.html").read_text()
-    assert cli(tmp_path, "report", "run").stdout.count("Warning: the nodes differ") == 1
+    assert cli(tmp_path, "report", "run").stdout.count("the nodes differ") == 1
     wait_until(lambda: not cluster.scratch_folders())
 
 
@@ -299,7 +299,7 @@ def test_client_nodes_agree_with_the_server_and_leave_no_key_with_ray(cluster, t
     (tmp_path / "trace.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = ["--client-nodes", count, "--client-processes", 2, "--header", f"X-Api-Key: {keys[1]}"]
     with cluster.reference_server() as url:
-        words = ["throughput", "trace.jsonl", "oracle", "--url", url, *flags]
+        words = ["throughput", "trace.jsonl", "oracle", "--url", url, "--verbose", *flags]
         done = cluster.measure(tmp_path, *words, env={"OPENAI_API_KEY": keys[0]})
         truth = cluster.served(url)
 

@@ -8,7 +8,15 @@ from tests.support.nvml import GPU_ENGINE, Driver
 @pytest.mark.slow
 def test_throughput_is_divided_by_the_gpus_in_use_and_extrapolated_to_the_node(tmp_path):
     done = measure(
-        tmp_path, "m", "--backend", GPU_ENGINE, "--tp", 2, *grid(), env=Driver.create(tmp_path, 8).env
+        tmp_path,
+        "m",
+        "--backend",
+        GPU_ENGINE,
+        "--tp",
+        2,
+        *grid(),
+        "--verbose",
+        env=Driver.create(tmp_path, 8).env,
     )
     rate = done.points[0]["metrics"]["output_tok_per_s"]
     assert float(done.rows[0]["output_tok_per_s_per_gpu"]) == pytest.approx(rate / 2, abs=0.001)

@@ -97,7 +97,7 @@ def test_self_times_are_recovered_from_any_call_tree(roots, random):
 @pytest.mark.extras
 def test_a_sweep_of_transformers_saves_and_prints_its_trace(tmp_path):
     grid = "-c", 2, "-pt", 16, "-ct", 8, "-tr", 2
-    done = measure(tmp_path, tiny_model(), "--backend", "transformers", "--torch-trace", *grid)
+    done = measure(tmp_path, tiny_model(), "--backend", "transformers", "--torch-trace", "--verbose", *grid)
     assert done.status == 0, done.output
     (point,) = done.points
     (trace,) = point["repeats"][0]["traces"]

@@ -196,7 +196,7 @@ def test_a_part_of_a_report_that_fails_is_named_and_the_rest_is_written(tmp_path
     monkeypatch.setattr(token_charts, "lines_of", failing)
     monkeypatch.setattr(csv_file, "COLUMNS", [*csv_file.COLUMNS, Column("broken", failing)])
     monkeypatch.setattr("profile_generation.sweep.sweep.print_point", failing)
-    run = sweep(tmp_path, {}, prompts=(3, 4))
+    run = sweep(tmp_path, {}, prompts=(3, 4), verbose=True)
     rewrite(run)
     rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
     assert [(row["status"], row["broken"]) for row in rows] == [("ok", "")] * 2

@@ -108,4 +108,4 @@ def test_in_real_time_requests_that_outlast_the_duration_do_not_pass_on_their_ra
     engine = "--backend tests.support.traffic_engines:Knee --engine-option limit=2 --engine-option step_ms=25"
     flags = f"capacity m {engine} -pt 4 -ct 3 --duration 0.05 --max-concurrency 3 --slo itl.p50<=99ms"
     done = measure(tmp_path, *flags.split())
-    assert done.run["capacity"]["concurrency"] == 2 and "c3 4→3 is too short" in done.stderr
+    assert done.run["capacity"]["concurrency"] == 2 and "c3 4→3 is too short" in done.stdout
