@@ -70,20 +70,26 @@ def run(arguments: argparse.Namespace) -> int:
     import msgspec
 
     from profile_generation.report import comparison as shown
+    from profile_generation.report.comparison_headline import comparison_headline
     from profile_generation.report.console import say
-    from profile_generation.report.html.page import tables_page
-    from profile_generation.report.markdown import escape, markdown
+    from profile_generation.report.html.page import comparison_page
+    from profile_generation.report.markdown import escape, headline_blocks, markdown
+    from profile_generation.report.table import tidied
     from profile_generation.report.terminal import print_tables
 
     named = {name: getattr(arguments, name) for name in _FORMATS}
     outputs, comparison = output_paths(named, [arguments.run_a, arguments.run_b]), _comparison(arguments)
-    paragraphs, tables = shown.introduction(comparison), shown.tables(comparison)
+    paragraphs, tables = shown.introduction(comparison), tidied(shown.tables(comparison))
+    answer = comparison_headline(comparison)
     say("\n".join(paragraphs))
     print_tables(tables)
+    say("\n".join(["", str(answer), *answer.lines, *answer.doubts]))
     render = {
         "json": lambda: msgspec.json.format(msgspec.json.encode(comparison), indent=1).decode() + "\n",
-        "markdown": lambda: "\n\n".join(["# Comparison", *map(escape, paragraphs), markdown(tables)]),
-        "html": lambda: tables_page("Comparison", paragraphs, tables),
+        "markdown": lambda: "\n\n".join(
+            ["# Comparison", *map(escape, paragraphs), *headline_blocks(answer), markdown(tables)]
+        ),
+        "html": lambda: comparison_page(paragraphs, answer, tables),
     }
     for name, path in outputs.items():
         write_output(name, path, render[name]())

@@ -9,14 +9,15 @@ from typing import Literal
 from profile_generation.analysis.advice import stall_remedy
 from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.figures import estimated
+from profile_generation.report import sections
 from profile_generation.report.curves import Curve, curves, load_of, load_words
 from profile_generation.report.guard import costing_only
-from profile_generation.report.headline import MOST_NAMED, Tone, names
+from profile_generation.report.headline import MOST_NAMED, Headline, Tone, names
 from profile_generation.report.sections.explain import CAUSE_NAMES, efficiency_of, stalls_matter, stalls_of
 from profile_generation.report.sections.first_token import verdict
 from profile_generation.report.sections.latency import failures_text
 from profile_generation.report.standing import Course, course_of, fastest_of, passes
-from profile_generation.report.table import figure, label, percent, qualified
+from profile_generation.report.table import Table, figure, label, percent, qualified, tidied
 from profile_generation.store.schema.run import Point, Run
 
 Kind = Literal[
@@ -69,6 +70,12 @@ def findings(run: Run, damaged: Sequence[str] = (), left_out: Sequence[str] = ()
         names = [sentence.replace(f"{run.path}/", "") for sentence in damaged]
         found.append(_listing("bad", "Damaged recordings.", text, names))
     return found + list(_warnings(run))
+
+
+def tables_beside(answer: Headline, run: Run) -> list[Table]:
+    """A report's tables, less the one that its headline shows."""
+    shown = answer.table and answer.table.title
+    return tidied(table for table in sections.tables(run) if table.title != shown)
 
 
 def simulated_notice(run: Run) -> str | None:

@@ -7,14 +7,14 @@ from pathlib import Path
 import msgspec
 
 from profile_generation.analysis.point import recompute
-from profile_generation.report import sections
 from profile_generation.report.csv_file import write_results
-from profile_generation.report.findings import findings, simulated_notice
+from profile_generation.report.findings import findings, simulated_notice, tables_beside
 from profile_generation.report.guard import costing_only
 from profile_generation.report.headline import headline
 from profile_generation.report.html.page import HTML_FILE, write_html
-from profile_generation.report.markdown import escape, markdown
+from profile_generation.report.markdown import escape, fenced, headline_blocks, markdown
 from profile_generation.report.perfetto import PERFETTO_FILE, write_perfetto
+from profile_generation.report.reproduce import recipe, setup
 from profile_generation.settings.groups import GROUPS_FILE
 from profile_generation.store.files import write_text
 from profile_generation.store.folder import RESULTS_FILE
@@ -46,17 +46,17 @@ def write_groups(run: Run, field: str) -> None:
 
 
 def _document(run: Run, damaged: list[str]) -> str:
+    blocks = [f"# {escape(run.settings.get('model') or 'Profile')}", simulated_notice(run)]
     answer = headline(run)
-    bullets = [f"- {escape(line)}" for line in answer.lines + answer.doubts]
+    blocks += headline_blocks(answer)
+    bullets = []
     for finding in findings(run, damaged):
         bullets.append(f"- **{escape(finding.lead)}** {escape(finding.text)}".rstrip())
         bullets += [f"  - {escape(detail)}" for detail in finding.lines + finding.details]
-    title = f"# {escape(run.settings.get('model') or 'Profile')}"
-    blocks = [
-        title,
-        simulated_notice(run),
-        f"**{escape(answer.lead)}** {escape(answer.text)}",
-        "\n".join(bullets),
-        markdown(sections.tables(run)),
-    ]
-    return "\n\n".join(filter(None, blocks))
+    blocks += ["## Findings", "\n".join(bullets)] if bullets else []
+    blocks.append(markdown(tables_beside(answer, run)).rstrip())
+    again = recipe(run)
+    blocks += ["## Reproduce", *map(escape, again.notes), again.config and fenced(again.config, "yaml")]
+    blocks.append(fenced(again.command, "sh"))
+    blocks.append("\n".join(f"- {name}: {escape(value)}" for name, value in setup(run).items()))
+    return "\n\n".join(filter(None, blocks)) + "\n"

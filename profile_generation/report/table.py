@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -63,6 +63,17 @@ def trimmed(table: Table) -> Table:
         rows=[[row[n] for n in kept] for row in table.rows],
         tones={(row, kept.index(n)): tone for (row, n), tone in table.tones.items() if n in kept},
     )
+
+
+def tidied(tables: Iterable[Table]) -> list[Table]:
+    """The tables, trimmed. One last table has the reasons of those that had nothing in them."""
+    kept, reasons = [], []
+    for table in tables:
+        if (shown := trimmed(table)).rows or not table.rows:
+            kept.append(shown)
+        else:
+            reasons += [f"{table.title}. {note.removeprefix(ABSENT).strip()}" for note in table.notes]
+    return [*kept, Table("Not measured", [], [], reasons)] if reasons else kept
 
 
 def at(path: str) -> Callable[[Point], Any]:

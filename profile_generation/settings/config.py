@@ -28,7 +28,7 @@ from profile_generation.settings.variants import variant_overrides
 
 CONFIG_FILE = "config.yaml"
 #: Settings of one invocation, which a saved config or command line leaves out.
-_NOT_REPRODUCED = ("out", "resume", "redo", "dry_run", "gpu_memory")
+_NOT_REPRODUCED = ("out", "resume", "redo", "dry_run", "gpu_memory", "verbose")
 #: How a config that a run has saved begins.
 _SAVED = re.compile(r"\s*# profile-generation (\w+ )?--config config\.yaml")
 MAX_CONFIG_BYTES = 1 << 20
@@ -84,11 +84,13 @@ _Dumper.add_representer(
 
 
 def config_text(settings: Settings) -> str:
-    values = {
-        flag(name)[2:]: value for name, value in _reproducing(saved_form(settings), settings.given).items()
-    }
+    return saved_config_text(settings.command, saved_form(settings), settings.given)
+
+
+def saved_config_text(command: str, saved: Mapping[str, Any], given: Collection[str]) -> str:
+    values = {flag(name)[2:]: value for name, value in _reproducing(saved, given).items()}
     body = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
-    return f"# {' '.join(_program(settings.command))} --config {CONFIG_FILE}\n{body}"
+    return f"# {' '.join(_program(command))} --config {CONFIG_FILE}\n{body}"
 
 
 def command_line(command: str, saved: Mapping[str, Any], given: Collection[str]) -> str:

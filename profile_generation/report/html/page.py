@@ -5,37 +5,31 @@ from __future__ import annotations
 import functools
 import importlib.util
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from profile_generation.analysis.figures import estimated
-from profile_generation.analysis.nodes import engine_text
 from profile_generation.analysis.point import load_point_data
 from profile_generation.errors import UsageError
-from profile_generation.report import sections
 from profile_generation.report.curves import curves
-from profile_generation.report.findings import fastest, findings, simulated_notice
+from profile_generation.report.findings import fastest, findings, simulated_notice, tables_beside
 from profile_generation.report.guard import costing_only
-from profile_generation.report.headline import headline
+from profile_generation.report.headline import Headline, headline
 from profile_generation.report.html import bar_charts, length_chart, load_charts, time_charts, token_charts
 from profile_generation.report.html.plot import Chart
+from profile_generation.report.html.tiles import tiles
 from profile_generation.report.html.timeline import timeline
+from profile_generation.report.reproduce import distinct, recipe, setup
 from profile_generation.report.table import (
     Table,
-    figure,
     label,
     numeric_columns,
-    size_unit,
 )
-from profile_generation.settings.config import command_line
 from profile_generation.settings.option import flag
 from profile_generation.store.files import write_text
-from profile_generation.store.schema.run import Point, Run
+from profile_generation.store.schema.run import Run
 
 if TYPE_CHECKING:
     import jinja2
@@ -82,7 +76,7 @@ def write_html(run: Run, predicting: bool = False) -> list[str]:
                 name: [with_predictions(c, predicted) for c in each] for name, each in chapters.items()
             }
     charts = [chart for chapter in chapters.values() for chart in chapter]
-    best = fastest(run)
+    best, answer = fastest(run), headline(run)
     simulated = simulated_notice(run)
     data = {"charts": charts, "timelines": timelines, "first": best and best.id, "simulated": bool(simulated)}
     page = _render(
@@ -91,17 +85,17 @@ def write_html(run: Run, predicting: bool = False) -> list[str]:
         run=run,
         curves=all_curves,
         simulated=simulated,
-        setup=_setup(run),
-        tiles=_tiles(run),
-        answer=headline(run),
+        setup=setup(run),
+        tiles=tiles(run, answer),
+        answer=answer,
         findings=findings(run, damaged, failed),
         chapters={
             name: each for name, each in chapters.items() if each or (name == "Timeline" and timelines)
         },
         timelines=timelines,
         left_out=left_out,
-        tables=sections.tables(run),
-        command=command_line(run.command, run.settings, run.given),
+        tables=tables_beside(answer, run),
+        recipe=recipe(run),
         settings=_settings_tables(run),
         # Inside a script element only "<" can end the data.
         data=msgspec.json.encode(data).decode().replace("<", "\\u003c"),
@@ -111,9 +105,8 @@ def write_html(run: Run, predicting: bool = False) -> list[str]:
     return damaged
 
 
-def tables_page(title: str, paragraphs: Sequence[str], tables: Sequence[Table]) -> str:
-    """A page of sortable tables in the report's style, without charts."""
-    return _render("tables.html", title=title, paragraphs=paragraphs, tables=tables)
+def comparison_page(paragraphs: Sequence[str], answer: Headline, tables: Sequence[Table]) -> str:
+    return _render("comparison.html", title="Comparison", paragraphs=paragraphs, answer=answer, tables=tables)
 
 
 def _from_recordings(
@@ -146,58 +139,6 @@ def _from_recordings(
     return lines, dots, courses, timelines, damaged, len(measured) - len(detailed)
 
 
-def _tiles(run: Run) -> list[tuple[str, str, str, str]]:
-    """The headline figures, each as its title, value, unit and the point that it comes from."""
-    ok = [point for point in run.points if point.status == "ok"]
-    found = []
-    if best := fastest(run):
-        where = _where(best, "metrics", "output_tok_per_s")
-        found.append(("Best throughput", figure(best.metrics.output_tok_per_s), "tokens/s", where))
-    for title, name in (("Quickest first token", "ttft_ms"), ("Quickest decode", "tpot_ms")):
-        if known := [(d.p50, p) for p in ok if (d := getattr(p.metrics, name)).count]:
-            value_ms, point = min(known, key=itemgetter(0))
-            unit = "ms" if name == "ttft_ms" else "ms/token"
-            found.append((title, figure(value_ms), unit, f"median, {_where(point, 'metrics', name)}"))
-    for title, name in (("Peak GPU memory", "gpu_peak_bytes"), ("Peak host memory", "host_peak_bytes")):
-        if known := [(peak, p) for p in ok if (peak := getattr(p.memory, name))]:
-            peak_bytes, point = max(known, key=itemgetter(0))
-            unit, scale = size_unit(peak_bytes)
-            found.append((title, figure(peak_bytes / scale), unit, _where(point, "memory", name)))
-            break
-    others = Counter(point.status.replace("_", " ") for point in run.points if point.status != "ok")
-    rest = ", ".join(f"{count} {status}" for status, count in others.items())
-    return [*found, ("Points ok", str(len(ok)), f"of {len(run.points)}", rest or "none failed")]
-
-
-def _where(point: Point, *path: str) -> str:
-    return f"{label(point)} (estimated)" if estimated(point, *path) else label(point)
-
-
-def _distinct(words: Iterable[str | None]) -> list[str]:
-    return list(dict.fromkeys(filter(None, words)))
-
-
-def _setup(run: Run) -> dict[str, str]:
-    """What ran, and on what."""
-    repeats = [repeat for point in run.points for repeat in point.repeats]
-    engines = _distinct(map(engine_text, repeats))
-    machines = [repeat.hardware for repeat in repeats if repeat.hardware] or [run.environment.hardware]
-    gpus = [Counter(gpu.name or "GPU" for gpu in point.memory.gpus) for point in run.points]
-    facts = {
-        "Engine": engines or _distinct(point.backend for point in run.points),
-        "GPUs": _distinct(f"{count}× {name}" for used in gpus for name, count in used.items()),
-        "Driver": _distinct(machine.driver for machine in machines),
-        "CPU": _distinct(
-            f"{m.cpu}, {m.cpu_count} cores" if m.cpu and m.cpu_count else m.cpu for m in machines
-        ),
-        "System": _distinct(machine.platform for machine in machines),
-        "Python": [run.environment.python],
-        "Profiler": [run.environment.version],
-        "Started": [run.environment.started.replace("T", " ", 1)],
-    }
-    return {name: "; ".join(values) for name, values in facts.items() if any(values)}
-
-
 def _settings_tables(run: Run) -> list[Table]:
     rows = [
         [flag(name)[2:], _value(value), "set" if name in run.given else "default"]
@@ -208,7 +149,7 @@ def _settings_tables(run: Run) -> list[Table]:
     for point in run.points:
         for name, value in (point.engine.settings if point.engine else {}).items():
             resolved.setdefault(name, []).append(_value(value))
-    engine_rows = [[name, " | ".join(_distinct(values))] for name, values in resolved.items()]
+    engine_rows = [[name, " | ".join(distinct(values))] for name, values in resolved.items()]
     tables = [
         Table(
             "Settings", ["setting", "value", "from"], rows, ["An engine flag reaches the engine only if set."]
@@ -234,7 +175,7 @@ def _plotly_js() -> str:
 
 
 def _render(template: str, **values: Any) -> str:
-    return _templates().get_template(template).render(numeric_columns=numeric_columns, **values)
+    return _templates().get_template(template).render(**values)
 
 
 @functools.cache
@@ -242,10 +183,12 @@ def _templates() -> jinja2.Environment:
     """Kept, since compiling the templates is most of what a small page costs."""
     import jinja2
 
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("assets")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals["numeric_columns"] = numeric_columns
+    return environment

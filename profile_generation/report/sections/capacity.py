@@ -71,12 +71,14 @@ def limit(run: Run, capacity: Capacity) -> str | None:
     return f"{_cause(capacity.binding or '', missed)} at {label(missed)}" if missed else None
 
 
+def basis(point: Point) -> str:
+    return "with ramp and drain" if sustained(point) is point.metrics else "in the steady state"
+
+
 def throughput(point: Point) -> str:
     """The throughput that a point could keep up, with its basis."""
-    rates = sustained(point)
-    window = "with ramp and drain" if rates is point.metrics else "in the steady state"
     hedge = "an estimated " if estimated(point, "metrics", "output_tok_per_s") else ""
-    return f"{hedge}{figure(rates.output_tok_per_s)} output tokens/s {window}"
+    return f"{hedge}{figure(sustained(point).output_tok_per_s)} output tokens/s {basis(point)}"
 
 
 def details(run: Run, capacity: Capacity) -> dict[str, str]:
@@ -85,8 +87,7 @@ def details(run: Run, capacity: Capacity) -> dict[str, str]:
     if best := _point(run, capacity.point):
         rates = sustained(best)
         tokens, requests = figure(rates.output_tok_per_s), figure(rates.requests_per_s)
-        window = "with ramp and drain" if rates is best.metrics else "in the steady state"
-        found["throughput"] = f"{tokens} output tok/s, {requests} requests/s, {window}"
+        found["throughput"] = f"{tokens} output tok/s, {requests} requests/s, {basis(best)}"
         found |= {str(o): f"{figure(o.value_ms)} ms" for o in (best.slo.objectives if best.slo else ())}
     if capacity.gpus and capacity.cost_per_million_tokens:
         stated = capacity.gpus_source == "stated"

@@ -155,7 +155,7 @@ def _overview(run: Run, suffix: str) -> Table:
     ]
     notes = ["TTFT: time to first token. ITL: latency of each later token. Gap: the wait between two chunks."]
     notes += _notes(run, _IN_OVERVIEW)
-    tones = {(row, 1): "good" if point.status == "ok" else "bad" for row, point in enumerate(run.points)}
+    tones = {(row, 1): "bad" for row, point in enumerate(run.points) if point.status not in ("ok", "pending")}
     return Table(f"Latency and throughput{suffix}", headers, rows, notes, tones=tones)
 
 

@@ -198,4 +198,9 @@ def _objectives(run: Run) -> Table:
     rows = [
         [row_name(point), *objective_cells(slo, point.metrics, point.incomplete)] for point, slo in judged
     ]
-    return Table("Objectives", ["point", *(objective_headers(judged[0][1]) if judged else [])], rows)
+    tones = {
+        (row, 1): "good" if slo.met else "bad" for row, (p, slo) in enumerate(judged) if not p.incomplete
+    }
+    return Table(
+        "Objectives", ["point", *(objective_headers(judged[0][1]) if judged else [])], rows, tones=tones
+    )

@@ -1,14 +1,18 @@
-// The theme switch and sortable tables.
+// Sortable tables, which a printed page shows unfolded.
 (() => {
-  const root = document.documentElement;
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const setTheme = (dark) => {
-    root.dataset.theme = dark ? "dark" : "light";
-    dispatchEvent(new Event("themechange"));
-  };
-  setTheme(system.matches);
-  system.addEventListener("change", () => setTheme(system.matches));
-  document.getElementById("theme").addEventListener("click", () => setTheme(root.dataset.theme !== "dark"));
+  let folded = [];
+  addEventListener("beforeprint", () => {
+    folded = [...document.querySelectorAll("details:not([open])")];
+    for (const each of folded) each.open = true;
+  });
+  addEventListener("afterprint", () => {
+    for (const each of folded) each.open = false;
+  });
+
+  // On a phone the headline's table is a list, in which each cell needs its heading.
+  for (const cell of document.querySelectorAll(".headline td")) {
+    cell.dataset.heading = cell.closest("table").tHead.rows[0].cells[cell.cellIndex].textContent.replace("\n", " ");
+  }
 
   const scales = { KiB: 2 ** 10, MiB: 2 ** 20, GiB: 2 ** 30 };
   const natural = new Intl.Collator("en", { numeric: true });
