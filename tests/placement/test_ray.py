@@ -227,6 +227,26 @@ def test_a_lost_nodes_points_run_again_elsewhere(cluster, tmp_path):
     assert all(ended(pid) for pair in notes(tmp_path, "children") for pid in pair)
 
 
+def test_a_search_goes_on_elsewhere_when_its_node_is_lost(cluster, tmp_path):
+    search = ["--vary", "flavour=a,b,c", "--slo", "ttft.p50<=60s", "--max-concurrency", 2, "-pt", 4, "-ct", 2]
+    sweep = cluster.start(tmp_path, "capacity", *placed("PausesItsSearch", meet=3, slots=1), *search)
+    wait_until(lambda: len(notes(tmp_path, "faults")) == 3)
+    lost = [place["pid"] for place in notes(tmp_path, "places") if place["node"] == "second"]
+    cluster.kill_node(cluster.second)
+    try:
+        wait_until(lambda: all(map(ended, lost)))
+        (tmp_path / "go").touch()
+        done = finished(sweep, tmp_path)
+    finally:
+        cluster.replace_second()
+
+    assert done.status == 0, done.output
+    answers = [(each["concurrency"], each["binding"]) for each in done.run["capacities"]]
+    assert answers == [(1, "failed_requests")] * 3
+    assert {place["node"] for place in notes(tmp_path, "places")[6:]} == {"head"}
+    assert sum("node_lost" in codes(point) for point in done.points) == 2
+
+
 def test_a_point_is_given_up_at_its_second_loss_and_none_waits_for_a_node_that_is_gone(cluster, tmp_path):
     sweep = cluster.start(tmp_path, *placed(fault="wait"), *grid((1,)), "--tp", 2)
     wait_until(lambda: notes(tmp_path, "faults"))

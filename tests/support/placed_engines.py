@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from tests.support.engines import Faulty, faulty, notes
+from tests.support.engines import FAULTS, Faulty, faulty, notes
 from tests.support.nvml import GpuEngine
 
 
@@ -70,6 +70,16 @@ class Slots(Located):
         for _ in range(request.max_new_tokens):
             await asyncio.sleep(0.001)
             yield 1
+
+
+class PausesItsSearch(Slots):
+    """Loaded again after a failed probe, it waits for the file `go`."""
+
+    def __init__(self, model, options):
+        super().__init__(model, options)
+        if sum(each["options"] == options for each in notes(".", "loads")) > 1:
+            self.note("faults", "wait")
+            FAULTS["wait"]()
 
 
 class UsesRay(Located):

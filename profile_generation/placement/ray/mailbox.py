@@ -29,7 +29,8 @@ class _PostOffice:
 
 def open_post_office() -> Any:
     """On the driver's node, so that it is lost with no other. It ends when its last handle goes."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    # Ray ignores a soft affinity for an actor that reserves nothing, and puts it on any node.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(num_cpus=0, scheduling_strategy=here)(_PostOffice).remote()
 
 
