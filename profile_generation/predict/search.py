@@ -103,5 +103,8 @@ class Search:
             best = min(candidates, key=self.error)
             if self.error(best) > self.error(engine) + _NOISE:
                 break
+            # Waits for a reported batch limit can look like a cache that is just as large, and changes no replay.
+            if "max_sequences" in self._reported and self.error(best) == self.error(engine):
+                break
             engine = best
         return engine
