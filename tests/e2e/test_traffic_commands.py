@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from profile_generation.analysis.capacity import TOO_SHORT
 from profile_generation.store.recording import load_recording
 from tests.support.command import cli, measure
 from tests.support.tiny_model import tiny_model
@@ -181,7 +182,7 @@ def test_an_interrupted_search_resumes_and_out_of_memory_is_a_miss(tmp_path):
     capacity, points = done.run["capacity"], done.points
     assert (done.status, capacity["concurrency"], capacity["binding"]) == (0, 11, "out_of_memory")
     # On a busy machine a probe may need lengthening.
-    decisive = [point for point in points if "steady_window_short" not in str(point["warnings"])]
+    decisive = [point for point in points if not {each["code"] for each in point["warnings"]} & {*TOO_SHORT}]
     assert [point["concurrency"] for point in decisive] == [8, 16, 12, 10, 11, 11] and points[0] == saved
     assert points[-1]["repeats"][0]["reused_engine"] and {p["max_batch_size"] for p in points} == {32}
     assert "c11 4→2 passes: " in done.stdout and "c16 4→2 misses: out of memory\n" in done.stdout

@@ -79,7 +79,7 @@ class Limited:
         if request.session >= self.limit:
             raise MemoryError
         for _ in range(request.max_new_tokens):
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0.02)  # long beside a busy host's delays, so that all sessions overlap
             yield 1
 
 
