@@ -24,7 +24,7 @@ from profile_generation.sweep.sweep import Sweep
 from profile_generation.workload.dataset import Dataset
 from profile_generation.workload.files import read_dataset, tokenizer_source
 from profile_generation.workload.key import point_id
-from profile_generation.workload.points import fixed_lengths, image_sizes
+from profile_generation.workload.points import fixed_lengths, image_sizes, in_pass_order
 from profile_generation.workload.probes import Probes
 from profile_generation.workload.spec import PointSpec
 
@@ -73,7 +73,8 @@ def plan_searches(variants: Sequence[Variant]) -> list[Search]:
     # A server that we do not restart may have cached the prompts of every earlier search.
     sent_to: dict[str, list[PointSpec]] = {}
     searches: list[Search] = []
-    for repeat, variant, shape in itertools.product(range(first.repeat), variants, shapes):
+    passes = [(repeat, each) for repeat in range(first.repeat) for each in in_pass_order(variants, repeat)]
+    for (repeat, variant), shape in itertools.product(passes, shapes):
         narrowed: dict[str, Any] = {name: (value,) for name, value in shape.items()}
         settings = dataclasses.replace(variant.settings, repeat=1, **narrowed)
         sent = sent_to.setdefault(settings.url, []) if settings.url else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import itertools
 import platform
 import re
 import shutil
@@ -39,6 +40,7 @@ from profile_generation.sweep.sizing import Sizing, note_engine_sizes
 from profile_generation.system import interrupts
 from profile_generation.version import __version__
 from profile_generation.workload.key import axes
+from profile_generation.workload.points import in_pass_order
 from profile_generation.workload.spec import PointSpec
 
 #: A good repeat is measured again in a folder with this suffix, and replaced only by another good one.
@@ -112,8 +114,9 @@ class Sweep:
         """What is left to do: one pass over the grid for each repeat, so that drift spreads over all points."""
         jobs = []
         points = [(spec, self.add(spec), self._sizing.options(spec)) for spec in specs]
+        variants = [list(own) for _, own in itertools.groupby(points, lambda each: repr(each[0].varied))]
         for index in range(max((spec.settings.repeat for spec in specs), default=0)):
-            for spec, point, options in points:
+            for spec, point, options in itertools.chain(*in_pass_order(variants, index)):
                 repeat, folder = point.repeats[index], repeat_folder(self.run, point, index)
                 if repeat.status == "ok" and self._damaged.get((point.id, index), True):
                     # Damage is mended repeat by repeat, and not for the whole point as other warnings are.

@@ -6,7 +6,8 @@ import dataclasses
 import itertools
 import math
 from collections import ChainMap
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import psutil
 from msgspec.structs import replace
@@ -42,6 +43,12 @@ _BYTES_PER_TOKEN = 16
 _BYTES_PER_REQUEST = 1500
 #: The step of a capacity search, which cannot know its total. A prime keeps resumes apart in any vocabulary.
 _SERIALS_PER_RESUME = 1_000_000_007
+_T = TypeVar("_T")
+
+
+def in_pass_order(variants: Sequence[_T], repeat: int) -> Sequence[_T]:
+    """Every other pass takes the variants backwards, so that a machine that slows steadily favours none."""
+    return variants[::-1] if repeat % 2 else variants
 
 
 def plan_points(variants: list[Variant]) -> list[PointSpec]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from profile_generation.analysis.ranking import merged
 from profile_generation.cli.main import main
 from profile_generation.store.schema.traffic import Capacity, Objective, Slo
-from tests.support.compared import point, run_of, saved, scaled, variants_of
+from tests.support.compared import point, run_of, saved, scaled, simulate, variants_of
 
 DRIFTING = (100, 131, 88, 117, 95)
 
@@ -173,3 +173,16 @@ def test_repeated_searches_of_one_run_give_an_interval(compare):
         None,
     ]
     assert "+2.00 ± 0.39 arrivals/s" in found.text and "not loaded" in found.text
+
+
+def test_a_steady_slowdown_is_no_verdict_between_variants():
+    assert simulate(25, by=True, trend=0.04).any_verdict <= 0.08
+
+
+@pytest.mark.parametrize(("key", "listed"), [("max_batch_size", "other_differences"), ("tp", "unfair")])
+def test_the_setting_that_is_compared_is_not_unfair(compare, key, listed):
+    run = variants_of(key, {size: [replace(point(), max_batch_size=size)] for size in (2, 8)})
+    found = compare(run, "--by", key).json
+    assert [name for name in ("unfair", "other_differences") if "max_batch_size" in str(found[name])] == [
+        listed
+    ]

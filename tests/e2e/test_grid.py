@@ -176,7 +176,7 @@ def test_names_stay_text_in_the_csv_and_in_folder_names(tmp_path):
 @pytest.mark.slow
 def test_axes_and_repeats_are_interleaved_and_stay_one_row(tmp_path):
     done = measure(tmp_path, *faulty(), *grid(), "--vary", "tp=1,2", "--vary", "flavour=a", "--repeat", 2)
-    assert [load["options"]["tp"] for load in notes(tmp_path, "loads")] == [1, 2, 1, 2]
+    assert [load["options"]["tp"] for load in notes(tmp_path, "loads")] == [1, 2, 2, 1]
     assert [(row["tp"], row["flavour"], row["requests_ok"]) for row in done.rows] == [
         ("1", "a", "4"),
         ("2", "a", "4"),

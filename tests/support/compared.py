@@ -13,6 +13,7 @@ from profile_generation.store.folder import save_run
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.memory import Memory
 from profile_generation.store.schema.run import Point, Repeat, Run
+from profile_generation.workload.points import in_pass_order
 
 STEADY = (100, 100.1, 99.9, 100.05, 99.95)
 
@@ -97,10 +98,11 @@ def simulate(trials, gates=(), *, slow_points=0, slow_metrics=4, repeats=5, by=F
 
     In B, the first `slow_metrics` figures of the first `slow_points` points take 5% longer. With `by` the sides are
     variants of one run. Each pass has a speed of its own, whose deviation is `drift`. The machine also slows
-    steadily, by `trend` a pass, and B is measured half a pass after A.
+    steadily, by `trend` a pass, and the variants take turns to go first, half a pass before the other.
     """
     rng = np.random.default_rng(0)
     passes = np.arange(repeats)
+    lags = np.array([in_pass_order([0, 0.5], each) for each in passes])
 
     def measured(slow, speeds, lag):
         times = 1 + 0.01 * rng.standard_normal((20, repeats, 4))
@@ -113,7 +115,7 @@ def simulate(trials, gates=(), *, slow_points=0, slow_metrics=4, repeats=5, by=F
     outcomes = []
     for _ in range(trials):
         speeds = np.exp(drift * rng.standard_normal(repeats)) if drift else 1
-        a, b = measured(0, speeds, 0), measured(slow_points, speeds, 0.5)
+        a, b = measured(0, speeds, lags[:, 0]), measured(slow_points, speeds, lags[:, 1])
         if by:
             found = compared_by(variants_of("side", {"a": a, "b": b}), "side", *gates)
         else:

@@ -172,6 +172,13 @@ _UNFAIR: dict[str, Callable[[_View], str | None]] = {
     "simulated or real": _View.simulated,
     "disturbances": _View.disturbances,
 }
+#: The settings behind some of those. Under `--by` one of them may be the very thing that is compared.
+_SET_BY = {
+    "max_batch_size": ("max_batch_size",),
+    "KV capacity": ("cache_max_entry_count",),
+    "sampling": ("top_k", "top_p", "temperature"),
+    "prefix caching": ("enable_prefix_caching",),
+}
 
 
 def _spelled(name: str) -> str:
@@ -198,7 +205,8 @@ def differences(
         # Two busy hosts are not equally busy.
         alike &= not (describe is _View.disturbances and "host_busy" in (of_a or ""))
         if not alike and not (any_csv and None in (of_a, of_b)):
-            unfair[what, of_a or _UNKNOWN, of_b or _UNKNOWN].append(position)
+            meant = any(a.point.varied.get(key) != b.point.varied.get(key) for key in _SET_BY.get(what, ()))
+            (other if meant else unfair)[what, of_a or _UNKNOWN, of_b or _UNKNOWN].append(position)
     for position, (a, b) in views.items():
         if any_csv:
             of_a, of_b = (_UNKNOWN if each.from_csv else "recorded" for each in (run_a, run_b))
