@@ -26,7 +26,7 @@ SENSORS = (
     "memory_clock_mhz",
     "throttle_reasons",
 )
-#: The cumulative series of the waits for a CPU. docs/memory.md says what each means.
+#: The cumulative series of the waits for a CPU. docs/files.md says what each means.
 WAITS = (
     "engine_wait_ms",
     "engine_held_ms",

@@ -146,14 +146,14 @@ def test_the_reference_server_serves_under_its_documented_name():
 
 @pytest.mark.slow
 def test_the_python_snippets_run(tmp_path):
-    (snippet,) = blocks(ROOT / "docs/sweeps.md", "python")
+    (snippet,) = blocks(ROOT / "docs/python.md", "python")
     done = subprocess.run(
         [sys.executable, "-c", snippet], cwd=tmp_path, env=environment(), capture_output=True, text=True
     )
     assert "\n8 ok " in done.stdout, done.stderr
     page = ROOT / "docs/engines.md"
     (tmp_path / "my_engine.py").write_text(blocks(page, "python")[0])
-    assert measure(tmp_path, *split(commands_in(blocks(page, "sh")[0])[0])[1]).status == 0
+    assert measure(tmp_path, *split(commands_in(blocks(page, "sh")[-1])[0])[1]).status == 0
 
 
 def anchors(page):

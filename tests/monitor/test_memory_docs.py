@@ -10,5 +10,6 @@ def test_every_key_column_and_array_is_documented():
     names = [column.name for column in memory.COLUMNS + energy.COLUMNS]
     names += [name for struct in (Memory, GpuMemory, Energy) for name in struct.__struct_fields__]
     names += [field.name for field in dataclasses.fields(Samples)]
-    page = (ROOT / "docs/memory.md").read_text(encoding="utf-8")
+    page = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("memory.md", "files.md"))
+    page += page.replace("_bytes`", "_gib`")  # the rule by which the page names the CSV columns
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -84,4 +84,4 @@ def test_the_manuals_engine_signals_bad_input_and_names_a_failure(tmp_path, base
 
 def test_the_manual_lists_every_key_that_is_read_from_info():
     rows = MANUAL.split("### info()")[1].split("###")[0]
-    assert set(KEYS) == set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", rows, re.M))))
+    assert set(KEYS) == set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^- (`.*?):", rows, re.M))))

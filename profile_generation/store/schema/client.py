@@ -1,4 +1,4 @@
-"""What the HTTP client knows of its own part in the figures. docs/servers.md defines each."""
+"""What the HTTP client knows of its own part in the figures. docs/files.md defines each."""
 
 from __future__ import annotations
 

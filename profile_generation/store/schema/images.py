@@ -1,4 +1,4 @@
-"""What a point's synthetic images came to. docs/images.md defines each."""
+"""What a point's synthetic images came to. docs/files.md defines each."""
 
 from __future__ import annotations
 
