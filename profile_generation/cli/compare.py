@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from profile_generation.analysis.compare.result import Comparison
 
 _FORMATS = ("json", "markdown", "html")
+#: What a narrow terminal leaves out, in this order, to keep each verdict beside its figures.
+_SPARE_COLUMNS = ("95% interval", "B ÷ A", "n")
 _STATUS = {None: 0, "passed": 0, "undecided": 2, "failed": 3}
 
 
@@ -71,19 +73,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     from profile_generation.report import comparison as shown
     from profile_generation.report.comparison_headline import comparison_headline
-    from profile_generation.report.console import say
+    from profile_generation.report.console import say, width
     from profile_generation.report.html.page import comparison_page
+    from profile_generation.report.layout import sparing
     from profile_generation.report.markdown import escape, headline_blocks, markdown
     from profile_generation.report.table import tidied
-    from profile_generation.report.terminal import print_tables
+    from profile_generation.report.terminal import print_answer, print_tables
 
     named = {name: getattr(arguments, name) for name in _FORMATS}
     outputs, comparison = output_paths(named, [arguments.run_a, arguments.run_b]), _comparison(arguments)
     paragraphs, tables = shown.introduction(comparison), tidied(shown.tables(comparison))
     answer = comparison_headline(comparison)
     say("\n".join(paragraphs))
-    print_tables(tables)
-    say("\n".join(["", str(answer), *answer.lines, *answer.doubts]))
+    print_tables(sparing(table, width(), _SPARE_COLUMNS) for table in tables)
+    print_answer(str(answer), [line for line in answer.lines + answer.doubts if line not in answer.text])
     render = {
         "json": lambda: msgspec.json.format(msgspec.json.encode(comparison), indent=1).decode() + "\n",
         "markdown": lambda: "\n\n".join(

@@ -186,7 +186,7 @@ def _doubts(comparison: Comparison, changed: Sequence[_Judged], lost: Sequence[_
         whats = list(dict.fromkeys(each.what for each in comparison.unfair))
         yield f"The comparison may be unfair. See: {some(whats, MOST_NAMED)}."
     if drifting := [str(each) for each in changed if may_be_trend(each.change)]:
-        yield f"Much of the change in {some(drifting, MOST_NAMED)} may be drift. Measure in the reverse order."
+        yield f"Part of the change in {some(drifting, MOST_NAMED)} may be drift. Measure on a steady machine."
     if any("round" in (each.change.a.sample, each.change.b.sample) for each in changed):
         yield "The samples are rounds of one process, so a change may be noise. Measure with --repeat 5."
     unmatched = sum(not pair.changes for pair in comparison.points) - len(lost)

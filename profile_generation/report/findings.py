@@ -117,7 +117,9 @@ def _turns(run: Run) -> Iterator[Finding]:
     courses.sort(key=lambda pair: ("turns", "rises", "falls", "unclear").index(pair[0].shape))
     shapes = {course.shape for course, _ in courses}
     if "turns" in shapes or "rises" in shapes:
-        lead = "Latency has not turned up yet." if shapes == {"rises"} else "Where latency turns up."
+        lead = "Where latency turns up." if "turns" in shapes else "No turn in latency was seen."
+        if shapes == {"rises"}:
+            lead = "Latency has not turned up yet."
         lines = [_course_words(course, curve, len(all_curves) > 1) for course, curve in courses]
         peaks = [course.peak for course, _ in courses if course.shape in ("turns", "rises")]
         yield replace(_listing("note", lead, "", lines), points=peaks)

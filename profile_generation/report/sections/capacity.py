@@ -123,12 +123,3 @@ def probe_verdict(point: Point) -> str:
         else "misses"
     )
     return f"{label(point)} {verb}: {_cause(binding, point)}"
-
-
-def last_word(run: Run) -> str:
-    """The answer once more, since the tables of many probes scroll it away."""
-    assert run.capacity
-    sentence = f"{titled('Capacity', run.points)}: {answer(run, run.capacity)}."
-    if cause := limit(run, run.capacity):
-        sentence += f" Limited by {cause}."
-    return f"{sentence} {_BUSY}" if run.capacity.host_busy else sentence
