@@ -12,7 +12,7 @@ from profile_generation.analysis.capacity import TOO_SHORT, why_missed
 from profile_generation.analysis.search import RATE_RESOLUTION
 from profile_generation.analysis.student_t import t_95
 from profile_generation.store.schema.run import Point
-from profile_generation.store.schema.traffic import Capacity
+from profile_generation.store.schema.traffic import Capacity, answered_load
 
 #: One search cannot show how far the next would differ, so this factor stands in for the noise.
 MARGIN = 1.25
@@ -49,7 +49,7 @@ def merged(searches: Sequence[Capacity]) -> Capacity:
     """One setting's answer from its repeats: the median search's, or the lower of the middle two."""
     if len(searches) == 1:
         return searches[0]
-    loaded = sorted((each for each in searches if not each.load_error), key=lambda each: each.load)
+    loaded = sorted((each for each in searches if not each.load_error), key=answered_load)
     finished = [each for each in loaded if each.outcome != "unfinished"]
     middle = finished[(len(finished) - 1) // 2] if finished else (loaded or searches)[0]
     ceilings = [each.ceiling for each in loaded if each.ceiling]
@@ -73,12 +73,12 @@ def exceeds(high: Capacity, low: Capacity, per_gpu: bool = False) -> bool:
     With repeats on both sides that is Student's t test at 5%. Otherwise it must reach the other's ceiling.
     """
     a, b = answers(high), answers(low)
-    if not (a and b and high.load) or any(each.outcome == "upper_bound" for each in b):
+    if not (a and b and answered_load(high)) or any(each.outcome == "upper_bound" for each in b):
         return False
-    if low.load and (high.rate is None) != (low.rate is None):
+    if answered_load(low) and (high.rate is None) != (low.rate is None):
         return False
     scale = (low.gpus or 1) / (high.gpus or 1) if per_gpu else 1
-    loads_a, loads_b = [each.load * scale for each in a], [each.load for each in b]
+    loads_a, loads_b = [answered_load(each) * scale for each in a], [answered_load(each) for each in b]
     if (spread := noise(high, low, scale)) is None:
         return low.ceiling is not None and min(loads_a) >= low.ceiling
     return statistics.fmean(loads_a) - statistics.fmean(loads_b) > spread
@@ -86,13 +86,16 @@ def exceeds(high: Capacity, low: Capacity, per_gpu: bool = False) -> bool:
 
 def noise(first: Capacity, second: Capacity, scale: float = 1) -> float | None:
     """Half the 95% interval of the difference of two capacities, the first times `scale`. It needs repeats."""
-    a, b = [each.load * scale for each in answers(first)], [each.load for each in answers(second)]
+    a, b = (
+        [answered_load(each) * scale for each in answers(first)],
+        [answered_load(each) for each in answers(second)],
+    )
     if min(len(a), len(b)) < 2:
         return None
     degrees = len(a) + len(b) - 2
     variance = sum(statistics.variance(each) * (len(each) - 1) for each in (a, b)) / degrees
     # Answers come in steps, so repeats that agree are still uncertain within one.
-    higher = max(first.load * scale, second.load)
+    higher = max(answered_load(first) * scale, answered_load(second))
     step = higher * (RATE_RESOLUTION - 1) if first.rate or second.rate else max(scale, 1)
     return t_95(degrees) * math.sqrt((variance + step**2 / 12) * (1 / len(a) + 1 / len(b)))
 
@@ -107,12 +110,12 @@ def by_shape(capacities: Sequence[Capacity]) -> list[list[Capacity]]:
 
 def _order(each: Capacity) -> tuple[float, bool, int, bool, float]:
     cost = each.cost_per_million_tokens or 0
-    return -each.load, each.outcome != "upper_bound", each.gpus or 0, bool(each.load_error), cost
+    return -answered_load(each), each.outcome != "upper_bound", each.gpus or 0, bool(each.load_error), cost
 
 
 def too_close(group: Sequence[Capacity], per_gpu: bool = False) -> tuple[Capacity, list[Capacity]]:
     """The highest of one shape's settings, and those that loaded and that it does not clearly exceed."""
-    leader = max(group, key=lambda each: each.load / ((each.gpus or 1) if per_gpu else 1))
+    leader = max(group, key=lambda each: answered_load(each) / ((each.gpus or 1) if per_gpu else 1))
     rivals = (each for each in group if each is not leader and not each.load_error)
     return leader, [each for each in rivals if not exceeds(leader, each, per_gpu)]
 

@@ -149,8 +149,10 @@ def run(command: str, words: Sequence[str]) -> int:
 
 
 def exit_status(run: Run) -> int:
+    from profile_generation.store.schema.traffic import answered_load
+
     if run.command == "capacity":
-        if run.capacity and run.capacity.load:
+        if run.capacity and answered_load(run.capacity):
             return 0
         return 3 if any(point.status == "ok" for point in run.points) else 1
     if any(point.status != "ok" for point in run.points):

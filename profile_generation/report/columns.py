@@ -16,7 +16,7 @@ def result_columns(run: Run) -> dict[str, list[Any]]:
     return {
         column.name: _of_one_type([_plain(column.value(point)) for point in run.points])
         for column in columns_of(run)
-    } | {"rate": [point.rate for point in run.points]}
+    }
 
 
 def _plain(value: object) -> object:

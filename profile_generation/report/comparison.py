@@ -16,8 +16,8 @@ from profile_generation.report.table import (
     size_unit,
     some,
 )
-from profile_generation.store.schema.traffic import Capacity
-from profile_generation.workload.key import PointKey, describe
+from profile_generation.store.schema.traffic import Capacity, answered_load
+from profile_generation.workload.key import PointKey, describe, name_of, shape_and_variant
 
 MOST_NAMED = 4
 #: The verdicts that say that something changed, and how a page shows each.
@@ -41,7 +41,7 @@ def tables(comparison: Comparison) -> list[Table]:
 
 
 def pair_name(pair: PointKey) -> str:
-    return describe(pair) or "point"
+    return name_of(pair)
 
 
 def _differences(title: str, differences: list[Difference], comparison: Comparison) -> Table:
@@ -160,7 +160,7 @@ def _tones(changes: Iterable[Change | None], column: int) -> dict[tuple[int, int
 def answer_cell(capacity: Capacity | None, estimate: Estimate | None) -> str:
     if capacity is None or capacity.load_error or capacity.outcome == "unfinished":
         return "missing" if capacity is None else "not loaded" if capacity.load_error else "unfinished"
-    if not (load := estimate.value if estimate else capacity.load):
+    if not (load := estimate.value if estimate else answered_load(capacity)):
         return "none"
     bound = "≥" if capacity.outcome == "upper_bound" else ""
     return f"{bound}{load:.4g} {'arrivals/s' if capacity.rate else 'sessions'}"
@@ -203,4 +203,4 @@ def _capacities(comparison: Comparison) -> Table:
 
 
 def search_name(answers: Answers) -> str:
-    return describe(answers) or "the search"
+    return describe(PointKey(**shape_and_variant(answers))) or "the search"

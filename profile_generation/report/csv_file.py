@@ -49,7 +49,7 @@ _SHOWN_AXES = ("backend", "model", "max_batch_size", "session_len")
 
 def _axis_column(key: str, taken: set[str]) -> Column:
     name = f"vary_{key}" if key in taken else key
-    return Column(name, lambda point: named_axes(point).get(key), None)  # type: ignore[arg-type]
+    return Column(name, lambda point: named_axes(point).get(key), None)
 
 
 def _cell_of(point: Point, column: Column) -> str:

@@ -13,7 +13,7 @@ from profile_generation.report.sections import capacities, capacity
 from profile_generation.report.standing import Within, fastest_of, is_unfinished, leads, within_of
 from profile_generation.report.table import ABSENT, Table, figure, label, qualified, some
 from profile_generation.store.schema.run import Point, Run
-from profile_generation.store.schema.traffic import Capacity, Objective
+from profile_generation.store.schema.traffic import Capacity, Objective, answered_load
 
 Tone = Literal["good", "note", "warning", "bad"]
 #: The most points that one sentence names.
@@ -106,11 +106,15 @@ def _searches(run: Run) -> Headline:
     lead = f"{'Highest capacity' if len(run.capacities) > len(leaders) else 'Capacity'} within {within}:"
     if len(leaders) == 1:
         only = leaders[0]
-        where = f", with {capacities.name_of(run, only)}" if only.load and len(run.capacities) > 1 else ""
+        where = (
+            f", with {capacities.name_of(run, only)}"
+            if answered_load(only) and len(run.capacities) > 1
+            else ""
+        )
         words, dot, remedy = capacity.answer(run, only).partition(": ")
         text, lines = f"{words}{where}{dot}{remedy}.", []
     else:
-        text = f"found for {sum(bool(each.load) for each in leaders)} of {len(leaders)} shapes."
+        text = f"found for {sum(bool(answered_load(each)) for each in leaders)} of {len(leaders)} shapes."
     tones = {_search_tone(each, doubts) for each in leaders}
     tone = tones.pop() if len(tones) == 1 else "warning"
     if tone == "good" and any(len(group) > 1 and not group[0].winner for group in by_shape(run.capacities)):

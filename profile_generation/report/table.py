@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from profile_generation.store.schema.run import Point
-from profile_generation.workload.key import describe
+from profile_generation.workload.key import name_of
 
 ABSENT = "–"
 GIB = 2**30
@@ -23,7 +23,8 @@ class Column:
 
     name: str
     value: Callable[[Point], object]
-    decimals: int = 3
+    #: None leaves it unrounded, for a value that tells rows apart.
+    decimals: int | None = 3
     #: The release that added it. Later releases' columns come last, so that no released column moves.
     since: tuple[int, int] = (0, 1)
 
@@ -147,8 +148,13 @@ def source_notes(points: list[Point], names: dict[str, str]) -> list[str]:
 
 
 def label(point: Point) -> str:
-    """The point's name in every table and chart. It is marked if the figures beside it are incomplete."""
-    return (describe(point) or point.id) + (" (incomplete)" if point.incomplete else "")
+    """The point's name in every table and chart. It says so if the point did not run as it is named."""
+    if point.incomplete:
+        return f"{name_of(point)} (incomplete)"
+    unfilled = any(warning.code == "concurrency_not_reached" for warning in point.warnings)
+    if unfilled and (peak := point.metrics.peak_concurrency):
+        return f"{name_of(point)} (only {peak:,} in flight)"
+    return name_of(point)
 
 
 def row_name(point: Point, suffix: str = "") -> RowName:

@@ -10,7 +10,7 @@ from profile_generation.analysis.ranking import ceiling, clearly_above
 from profile_generation.analysis.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate, rounded
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.run import Point
-from profile_generation.store.schema.traffic import Capacity
+from profile_generation.store.schema.traffic import Capacity, answered_load
 from profile_generation.workload.probes import Probes
 from profile_generation.workload.spec import PointSpec
 
@@ -62,7 +62,7 @@ def _probe_above(
     settings: Settings, probes: Probes, found: Capacity, points: list[Point]
 ) -> PointSpec | None:
     """A probe clearly above the answer, unless two have missed by that load."""
-    load = clearly_above(found.load, found.rate is not None)
+    load = clearly_above(answered_load(found), found.rate is not None)
     if found.outcome != "found" or (ceiling(points) or math.inf) <= load:
         return None
     if found.rate is None:

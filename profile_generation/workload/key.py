@@ -38,6 +38,13 @@ def axes(key: PointKey) -> dict[str, Any]:
     return {name: getattr(key, name) for name in PointKey.__struct_fields__}
 
 
+def shape_and_variant(key: object) -> dict[str, Any]:
+    """The fields that a capacity search holds still, of anything that has them."""
+    return {
+        name: getattr(key, name) for name in ("prompt_tokens", "completion_tokens", "image_size", "varied")
+    }
+
+
 def named_axes(key: PointKey) -> dict[str, Any]:
     """The axes that are shown by name: the varied settings, and each field without a short form."""
     fields = {name: value for name, value in axes(key).items() if name not in (*_LETTERS, "varied")}

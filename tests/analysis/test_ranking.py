@@ -9,7 +9,7 @@ from profile_generation.report.terminal import print_tables
 from profile_generation.settings.settings import make_settings
 from profile_generation.settings.variants import Variant
 from profile_generation.store.schema.run import Run
-from profile_generation.store.schema.traffic import Capacity
+from profile_generation.store.schema.traffic import Capacity, answered_load
 from profile_generation.sweep.capacity import find_answer
 from profile_generation.sweep.searches import plan_searches
 from profile_generation.workload.spec import rows_of
@@ -52,7 +52,9 @@ def test_equal_settings_seldom_get_a_winner_and_far_apart_ones_always():
 def test_only_the_first_can_win_and_never_over_its_own_copy(loads):
     settings = [setting(str(at), *each) for at, each in enumerate(loads)]
     order = ranked(settings)
-    assert [each.load for each in order] == sorted((each.load for each in settings), reverse=True)
+    assert [answered_load(each) for each in order] == sorted(
+        (answered_load(each) for each in settings), reverse=True
+    )
     assert not any(each.winner for each in order[1:])
     assert not any(each.winner for each in ranked([*settings, order[0]]))
 

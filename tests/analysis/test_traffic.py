@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from profile_generation.analysis.slo import meets_limits
 from profile_generation.protocol.recorder import CANCELLED
 from profile_generation.report.sections.traffic import tables
+from profile_generation.report.table import label
 from profile_generation.settings.objectives import Limit
 from profile_generation.store.schema.engine import EngineInfo
-from profile_generation.store.schema.run import Repeat, Run
+from profile_generation.store.schema.run import Point, Repeat, Run
 from tests.support.recordings import ns, recording, request
 from tests.support.simulated_queue import Batch, Queue, analysed
 from tests.support.traffic import settings_for, specs_for
@@ -93,11 +94,16 @@ def test_the_steady_window_counts_only_its_own_tokens():
     assert point.metrics.output_tok_per_s == 10
 
 
+def test_a_timed_trace_is_shown_by_what_it_is_and_not_by_its_folder():
+    assert label(Point(id="000-replay")) == "trace replay"
+
+
 def test_a_load_that_was_not_reached_is_said():
     requests = [request(0, [10], session=0), request(0, [20], session=1)]
     point = analysed(settings_for(duration=5), recording(*requests), concurrency=8)
     assert (point.metrics.peak_concurrency, point.traffic.opening_burst) == (2, True)
     assert codes(point) == ["concurrency_not_reached", "requests_ran_out"]
+    assert label(point) == "c8 (only 2 in flight)"
     assert point.traffic.steady is None and point.sources["traffic.steady"].startswith("absent")
 
 

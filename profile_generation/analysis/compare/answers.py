@@ -10,8 +10,8 @@ from profile_generation.analysis import ranking
 from profile_generation.analysis.compare.gates import CAPACITY, worse_by
 from profile_generation.analysis.compare.result import Answers, Change, Estimate, Outcome
 from profile_generation.store.schema.run import Run
-from profile_generation.store.schema.traffic import Capacity
-from profile_generation.workload.key import PointKey, axes
+from profile_generation.store.schema.traffic import Capacity, answered_load
+from profile_generation.workload.key import PointKey, shape_and_variant
 
 
 class Search(PointKey, kw_only=True):
@@ -36,7 +36,7 @@ def searches(run: Run) -> list[Search]:
 
 
 def judged(key: PointKey, a: Search | None, b: Search | None, threshold: float | None) -> Answers:
-    found = Answers(**axes(key), a=a.capacity if a else None, b=b.capacity if b else None)
+    found = Answers(**shape_and_variant(key), a=a.capacity if a else None, b=b.capacity if b else None)
     if not (a and ranking.answers(a.capacity)):
         return found
     if not (b and ranking.answers(b.capacity)):
@@ -50,7 +50,7 @@ def judged(key: PointKey, a: Search | None, b: Search | None, threshold: float |
 
 
 def _estimate(capacity: Capacity) -> Estimate:
-    loads = [each.load for each in ranking.answers(capacity)]
+    loads = [answered_load(each) for each in ranking.answers(capacity)]
     return Estimate(value=statistics.fmean(loads), samples=len(loads), sample="repeat")
 
 
@@ -58,7 +58,7 @@ def _change(search_a: Search, search_b: Search) -> Change:
     a, b = search_a.capacity, search_b.capacity
     unit = "arrivals/s" if a.rate or b.rate else "sessions"
     change = Change(metric=CAPACITY, unit=unit, a=_estimate(a), b=_estimate(b))
-    if a.load and b.load and (a.rate is None) != (b.rate is None):
+    if answered_load(a) and answered_load(b) and (a.rate is None) != (b.rate is None):
         change.unit, change.reason = "", "one search is for a rate and the other for a concurrency"
         return change
     load_a, load_b = change.a.value or 0, change.b.value or 0

@@ -74,9 +74,13 @@ class Pair(PointKey, Struct, kw_only=True):
     gate: Outcome | None = None
 
 
-class Answers(PointKey, Struct, kw_only=True):
+class Answers(Struct, kw_only=True):
     """The capacity of one variant and shape in A and in B. Either may be missing."""
 
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    image_size: str | None
+    varied: dict[str, Any]
     a: Capacity | None
     b: Capacity | None
     #: None unless both searches have an answer.

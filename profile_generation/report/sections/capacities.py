@@ -11,7 +11,7 @@ from profile_generation.analysis.ranking import MARGIN, answers, by_shape, in_do
 from profile_generation.report.sections.cost import gpu_cell, gpu_notes
 from profile_generation.report.table import ABSENT, Column, Table, figure, label, some, titled
 from profile_generation.store.schema.run import Point, Run
-from profile_generation.store.schema.traffic import Capacity
+from profile_generation.store.schema.traffic import Capacity, answered_load
 from profile_generation.workload.key import PointKey, describe, identity
 
 COLUMNS: list[Column] = []
@@ -76,7 +76,7 @@ def _load(capacity: Capacity) -> str:
 
 
 def _load_cell(capacity: Capacity) -> str:
-    if not (found := sorted(answers(capacity), key=lambda each: each.load)):
+    if not (found := sorted(answers(capacity), key=answered_load)):
         return ABSENT
     return _load(capacity) + (f" ({_load(found[0])}–{_load(found[-1])})" if len(found) > 1 else "")
 
@@ -173,7 +173,7 @@ def _verdict(run: Run, group: Sequence[Capacity]) -> Iterator[str]:
         else:
             yield "No winner yet: not every search has finished. Go on with --resume."
         return
-    if not leader.load:
+    if not answered_load(leader):
         yield "No winner: no setting meets the objectives."
         return
     if leader.winner:
@@ -187,7 +187,7 @@ def _verdict(run: Run, group: Sequence[Capacity]) -> Iterator[str]:
         yield f"No winner: {name} is within the noise of {_names(run, close)}. {remedy}."
     else:
         yield f"No winner: only {name} loaded."
-    known = [each for each in group if each.load]
+    known = [each for each in group if answered_load(each)]
     if len({each.gpus for each in known}) > 1 and all(each.gpus_source != "unknown" for each in known):
         leader, close = too_close(group, per_gpu=True)
         lead = f"within the noise of {_names(run, close)}" if close else "by more than the noise"

@@ -90,8 +90,7 @@ COLUMNS = [
     _metric("requests_ok"),
     _metric("requests_failed"),
     Column("failures", lambda point: failures_text(point.metrics)),
-    # The rate is not rounded, since it tells rows apart.
-    Column("rate", lambda point: None if point.rate is None else repr(point.rate)),
+    Column("rate", at("rate"), None),
     *(Column(name, at(name)) for name in ("id", "backend", "simulated", "max_batch_size", "session_len")),
     Column("engine", at("engine.name")),
     Column("engine_version", at("engine.version")),

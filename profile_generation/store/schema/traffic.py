@@ -115,7 +115,7 @@ class Capacity(Struct, kw_only=True):
     replicas: int | None = None
     #: Why the engine did not load. The outcome is then "none".
     load_error: str | None = None
-    #: A load well above the answer, in the unit of `load`, by which two probes had missed. None if unchecked.
+    #: A load well above the answer, in the answer's unit, by which two probes had missed. None if unchecked.
     ceiling: float | None = None
     #: It is higher than every other variant of its shape, by more than the noise.
     winner: bool = False
@@ -126,5 +126,9 @@ class Capacity(Struct, kw_only=True):
 
     @property
     def load(self) -> float:
-        """The answer as one number: sessions, or arrivals a second. 0 where there is none."""
-        return self.concurrency or self.rate or 0
+        return answered_load(self)
+
+
+def answered_load(capacity: Capacity) -> float:
+    """The answer as one number: sessions, or arrivals a second. 0 where there is none."""
+    return capacity.concurrency or capacity.rate or 0
