@@ -20,6 +20,7 @@ from profile_generation.report.comparison import (
 )
 from profile_generation.report.headline import Headline, Tone
 from profile_generation.report.table import ABSENT, Table, some, trimmed
+from profile_generation.store.schema.traffic import answered_load
 
 #: The changes that are listed, beside all of those that fail the gate.
 _MOST_LISTED = 6
@@ -80,7 +81,7 @@ def _judged(comparison: Comparison) -> Iterator[_Judged]:
 def _lost(comparison: Comparison) -> Iterator[_Lost]:
     """Without a gate, what B has merely not measured is no loss."""
     for each in comparison.capacities:
-        broke = bool(each.a and each.a.load and each.b and each.b.load_error)
+        broke = bool(each.a and answered_load(each.a) and each.b and each.b.load_error)
         if not each.change and (each.gate == "failed" or broke):
             yield _Lost(search_name(each), answer_cell(each.a, None), answer_cell(each.b, None))
     for pair in comparison.points:

@@ -100,7 +100,6 @@ def test_a_release_keeps_its_columns_in_their_places(release, table):
 def test_a_run_offers_no_method_by_accident():
     """A helper on a class of run.json would be public. Write it as a function."""
     offered = [
-        "Capacity.load",
         "Point.chunks",
         "Point.engine",
         "Point.requests",

@@ -124,10 +124,6 @@ class Capacity(Struct, kw_only=True):
     #: With `--repeat`, the answer of each search.
     repeats: list[Capacity] = []
 
-    @property
-    def load(self) -> float:
-        return answered_load(self)
-
 
 def answered_load(capacity: Capacity) -> float:
     """The answer as one number: sessions, or arrivals a second. 0 where there is none."""
