@@ -125,8 +125,8 @@ def _changes(comparison: Comparison) -> Table:
         f"{c.metric} at {pair_name(pair)} ({c.trend:+.1%})" for pair, c in pairs if may_be_trend(c)
     ]:
         notes.append(
-            f"These drift steadily from pass to pass: {some(trends, MOST_NAMED)}. Each pass measures the variants "
-            "in the same order, so much of their change may be drift. Measure again in the reverse order."
+            f"These drift steadily from pass to pass: {some(trends, MOST_NAMED)}. Part of their change "
+            "may be drift. Measure again once the machine is steady."
         )
     if any(estimate.sample == "round" for estimate in estimates):
         notes.append(
