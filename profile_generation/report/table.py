@@ -41,8 +41,6 @@ class Table:
     detail: bool = False
     #: The cells that a page colours as "good" or "bad", by row and column.
     tones: dict[tuple[int, int], str] = field(default_factory=dict)
-    #: The terminal folds its text to this many columns, and shows it last.
-    width: int | None = None
 
 
 class RowName(str):

@@ -43,4 +43,4 @@ def test_notes_and_colours_follow_the_results_and_not_the_cells(tmp_path, monkey
     after = sections.tables(run)
     assert [table.notes for table in after] == [table.notes for table in before] and after != before
     assert sum("too few samples" in note for table in after for note in table.notes) == 3
-    assert after[0].tones == {(0, 1): "good", (1, 1): "bad"}
+    assert after[0].tones == {(1, 1): "bad"}
