@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -36,14 +36,22 @@ def load_words(point: Point) -> str:
     return words[load_axis(point)].format(load_of(point))
 
 
+def _shared(point: Point) -> Point:
+    """The point without its load. Under a rate or a replay, the concurrency is a cap and not the load."""
+    return replace(point, **{load_axis(point): None})
+
+
+def curve_identity(point: Point) -> Hashable:
+    """Equal for the points of one curve."""
+    return identity(_shared(point))
+
+
 def curves(run: Run, whole: bool = False) -> list[Curve]:
     """`whole` keeps the points without figures, such as one that ran out of memory."""
     found: dict[object, Curve] = {}
     for point in run.points:
         if whole or point.metrics.output_tok_per_s:
-            # Under a rate or a replay, the concurrency is a cap and not the load.
-            shared = replace(point, **{load_axis(point): None})
-            curve = found.setdefault(identity(shared), Curve(describe(shared), []))
+            curve = found.setdefault(curve_identity(point), Curve(describe(_shared(point)), []))
             bisect.insort(curve.points, point, key=load_of)
     return list(found.values())
 

@@ -86,11 +86,6 @@ def simulated_notice(run: Run) -> str | None:
     return f"Simulated results{where}: no model ran, so these figures say nothing about a real engine."
 
 
-def fastest(run: Run) -> Point | None:
-    found = fastest_of(run.points)
-    return found.point if found else None
-
-
 def _listing(tone: Literal["note", "bad"], lead: str, text: str, items: Sequence[str]) -> Finding:
     lines = [item if item.endswith(".") else f"{item}." for item in items]
     if len(lines) == 1:

@@ -8,19 +8,15 @@ from profile_generation.analysis.figures import estimated
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json
 from profile_generation.report.sections.explain import CAUSE_NAMES, INFERRED, cause_share, stalls_of
-from profile_generation.report.table import GIB, label
+from profile_generation.report.table import GIB
 from profile_generation.store.schema.run import Point
 
-#: More points than this stand upright in a wide chart, with only some of them named.
-_MOST_ROWS = 24
-_MOST_NAMES = 40
-_NAME_LENGTH = 36
 _MEMORY_COLOURS = {
     "weights": plot.colour(0),
     "KV in use": plot.colour(1),
     "KV reserved": "--reserved",
     "other": "--neutral",
-    "total": "--neutral",
+    "total": "--muted",
 }
 _MEMORY_FIGURES = {
     "weights": "weights_bytes",
@@ -102,12 +98,6 @@ def _memory(chart_id: str, title: str, caption: str, stacks: Sequence[Stack]) ->
     return _chart(chart_id, title, caption, scaled, _MEMORY_COLOURS, "memory", unit)
 
 
-def _shortened(name: str) -> str:
-    """A long name without its middle, since the load begins a name and a varied path differs at its end."""
-    half = _NAME_LENGTH // 2
-    return name if len(name) <= _NAME_LENGTH else f"{name[: half - 1]}…{name[-half:]}"
-
-
 def _chart(
     chart_id: str,
     title: str,
@@ -117,38 +107,22 @@ def _chart(
     measure: str,
     unit: str,
 ) -> list[Chart]:
-    upright = len(stacks) > _MOST_ROWS
-    along, across = ("y", "x") if upright else ("x", "y")
-    names = [label(point) for point, _ in stacks]
     traces: list[Json] = [
         {
             "type": "bar",
-            "orientation": "v" if upright else "h",
+            "orientation": "h",
             "name": part,
-            across: list(range(len(stacks))),
-            along: plot.rounded([parts.get(part) for _, parts in stacks]),
-            "hovertext": list(map(plot.text, names)),
-            "customdata": [point.id for point, _ in stacks],
-            "hovertemplate": f"<b>%{{hovertext}}</b><br>{part}: %{{{along}:,.3~r}} {unit}<extra></extra>",
-            "marker": {"color": colour, "line": {"color": "--card", "width": 0 if upright else 1}},
+            "x": plot.rounded([parts.get(part) for _, parts in stacks]),
+            "hovertemplate": f"<b>%{{hovertext}}</b><br>{part}: %{{x:,.3~r}} {unit}<extra></extra>",
+            "marker": {"color": colour},
         }
         for part, colour in colours.items()
         if any(parts.get(part) for _, parts in stacks)
     ]
-    if not traces:
-        return []
-    ticks = range(0, len(stacks), -(-len(stacks) // _MOST_NAMES))
-    points_axis = {
-        "tickvals": list(ticks),
-        "ticktext": [plot.text(_shortened(names[i])) for i in ticks],
-        "showgrid": False,
-    }
-    points_axis |= {"tickangle": -50} if upright else {"autorange": "reversed"}
     layout = {
         "barmode": "stack",
-        "bargap": 0.15 if upright else 0.3,
-        f"{along}axis": plot.axis(f"{measure} ({unit})"),
-        f"{across}axis": points_axis,
+        "bargap": 0.3,
+        "xaxis": plot.axis(f"{measure} ({unit})", rangemode="tozero"),
     }
-    height_px = 420 if upright else 110 + 26 * max(len(stacks), 2)
-    return [Chart(chart_id, title, caption, traces, layout, wide=upright, height_px=height_px)]
+    rows = [point.id for point, _ in stacks]
+    return [Chart(chart_id, title, caption, traces, layout, rows=rows)] if traces else []

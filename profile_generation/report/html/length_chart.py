@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from profile_generation.analysis import latency
-from profile_generation.report.curves import Curve
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart
 from profile_generation.report.html.thinning import largest_of_each
@@ -59,20 +58,18 @@ def _rows(recordings: Sequence[Recording], drawn: list[int]) -> list[str]:
     return words
 
 
-def length_charts(all_dots: list[Dots], curves: list[Curve]) -> list[Chart]:
+def length_charts(all_dots: list[Dots]) -> list[Chart]:
     hover = "%{y:,.4~r} ms for %{x:,} tokens<br>%{text}"
-    traces = line_traces(
-        [(each.point, (each.prompt_tokens, each.ttft_ms)) for each in all_dots], curves, hover
-    )
+    traces = line_traces([(each.point, (each.prompt_tokens, each.ttft_ms)) for each in all_dots], hover)
     if not traces:
         return []
     rows = {each.point.id: each.rows for each in all_dots}
     for trace in traces:
-        marker = {"color": trace.pop("line")["color"], "size": 5, "opacity": 0.6}
+        marker = {"size": 5, "opacity": 0.6}
         trace.update(mode="markers", marker=marker, text=rows[trace["meta"]["point"]])
     layout = {
-        "xaxis": plot.value_axis("prompt length (tokens)", plot.values_of(traces, "x")),
-        "yaxis": plot.value_axis("time to first token (ms)", plot.values_of(traces, "y")),
+        "xaxis": plot.value_axis("prompt length (tokens)"),
+        "yaxis": plot.value_axis("time to first token (ms)"),
     }
     caption = (
         "A dot is a request. One far above others of its length waited, or missed a cache that they hit."

@@ -21,11 +21,9 @@ LATENCIES = {
     "tpot_ms": "time per output token",
     "e2e_ms": "request latency",
 }
-#: With more points than this, names beside the markers would cover each other.
-_MOST_LABELS = 16
 _throughput = at("metrics.output_tok_per_s")
-_THROUGHPUT = "throughput, all users (output tokens/s)"
-_HOLLOW = " Hollow markers: some requests failed, or an objective was missed."
+_THROUGHPUT = "output, all users (tokens/s)"
+_HOLLOW = " Hollow markers: failed requests, an incomplete point or a missed objective."
 
 
 def shown_latencies(points: Sequence[Point]) -> list[str]:
@@ -51,7 +49,7 @@ def throughput_charts(curves: list[Curve]) -> list[Chart]:
         _line(index, curve, load_of, _throughput, "%{y:,.4~r} tokens/s", "output_tok_per_s")
         for index, curve in enumerate(curves)
     ]
-    layout = {"xaxis": _load_axis(points), "yaxis": plot.value_axis(_THROUGHPUT, map(_throughput, points))}
+    layout = {"xaxis": _load_axis(points), "yaxis": plot.value_axis(_THROUGHPUT)}
     caption = "Tokens really produced, from the first request's start to the last token." + _marks(traces)
     caption += estimate_note(points, "output_tok_per_s")
     return [_trade_off(curves), Chart("throughput", "Throughput against load", caption, traces, layout)]
@@ -94,7 +92,6 @@ def _line(
     trace: Json = {
         "mode": "lines+markers",
         "name": plot.text(curve.name or "all points"),
-        "legendgroup": str(index),
         "meta": {"curve": index},
         "x": plot.rounded([x(point) for point in curve.points], 6),
         "y": plot.rounded([y(point) for point in curve.points], 6),
@@ -125,13 +122,17 @@ def _line(
 def _marks(traces: list[Json]) -> str:
     hollow = any(isinstance(trace["marker"]["color"], list) for trace in traces)
     bars = any("error_y" in trace for trace in traces)
-    return (_HOLLOW if hollow else "") + (" Bars: the 95% interval over repeats." if bars else "")
+    return (_HOLLOW if hollow else "") + (
+        " Bars: the 95% interval over repeats, cut at the chart's edge." if bars else ""
+    )
 
 
 def _load_axis(points: list[Point]) -> Json:
     titles = {"concurrency": "concurrency (sessions)", "rate": "offered rate (requests/s)"}
     title = titles.get(load_axis(points[0]), "replay speed")
     loads = sorted({load_of(point) for point in points})
+    if loads == [0]:  # a replay at one speed and without a cap has no number for its load
+        return plot.axis("load (the trace's arrivals)", tickvals=loads, ticktext=["replay"])
     if len(loads) > 2 and loads[0] > 0 and loads[-1] / loads[0] >= 8:
         ticks = loads[:1]
         for load in loads:
@@ -164,32 +165,21 @@ def _trade_off(curves: list[Curve]) -> Chart:
     caption += estimate_note(points, "output_tok_per_s") or estimate_note(points, metric)
     limits = [(1e3 / pace.limit_ms, str(pace))] if pace and streamed else []
     layout = {
-        "xaxis": plot.value_axis("speed for one user (tokens/s)", map(speed, points)),
-        "yaxis": plot.value_axis(_THROUGHPUT, map(_throughput, points)),
+        "xaxis": plot.value_axis("speed for one user (tokens/s)"),
+        "yaxis": plot.value_axis(_THROUGHPUT),
         "shapes": [plot.limit_line("x", value, words) for value, words in limits],
     }
-    if len(points) <= _MOST_LABELS:
-        _name_loads(traces, curves)
+    for trace, curve in zip(traces, curves):
+        trace |= {"text": list(map(_short_load, curve.points)), "textposition": "top right"}
     if len(points) > 1:
         traces.insert(0, _frontier(points, speed))
         caption += " The frontier joins the points that none of the same lengths beats on both."
     return Chart("trade-off", "Throughput against per-user speed", caption, traces, layout)
 
 
-def _name_loads(traces: list[Json], curves: list[Curve]) -> None:
-    """Write its load beside each marker, unless another name is about there already."""
-    width, height = (max((v for v in plot.values_of(traces, key) if v > 0), default=1) for key in "xy")
-    taken: list[tuple[float, float]] = []
-    for trace, curve in zip(traces, curves):
-        trace |= {"mode": "lines+markers+text", "text": [], "textposition": "top right"}
-        for point, x, y in zip(curve.points, trace["x"], trace["y"]):
-            free = not any(abs(x - a) < 0.06 * width and abs(y - b) < 0.07 * height for a, b in taken)
-            load = {"concurrency": "c{}", "rate": "{:g}/s"}.get(load_axis(point), "{:g}×").format(
-                load_of(point)
-            )
-            trace["text"].append(load if free else "")
-            if free:
-                taken.append((x, y))
+def _short_load(point: Point) -> str:
+    form = {"concurrency": "c{}", "rate": "{:g}/s"}.get(load_axis(point), "{:g}×")
+    return form.format(load_of(point)) if load_of(point) else ""
 
 
 def _frontier(points: list[Point], speed: Callable[[Point], float | None]) -> Json:
@@ -202,7 +192,6 @@ def _frontier(points: list[Point], speed: Callable[[Point], float | None]) -> Js
     return {
         "mode": "lines+markers",
         "name": "frontier",
-        "legendrank": 2000,
         "meta": {"curve": None},
         "x": plot.rounded([x for line in lines for x, _ in line], 6),
         "y": plot.rounded([y for line in lines for _, y in line], 6),
@@ -218,7 +207,7 @@ def _latency(curves: list[Curve], name: str) -> Chart:
     limits = [objective for objective in _objectives(points) if objective.metric == name]
     layout = {
         "xaxis": _load_axis(points),
-        "yaxis": plot.value_axis(f"{LATENCIES[name]} (ms)", plot.values_of(traces, "y")),
+        "yaxis": plot.value_axis(f"{LATENCIES[name]} (ms)"),
         "shapes": [plot.limit_line("y", limit.limit_ms, str(limit)) for limit in limits],
     }
     caption = "Solid: median. Dotted: p99." + _marks(traces)

@@ -1,14 +1,15 @@
 """The pieces that every chart is made of.
 
-A colour is the name of a CSS variable, which the page resolves for the light or the dark theme.
+A chart is a plotly figure, less what depends on the reader's selection, theme and screen: `assets/figure.js` adds
+that. A colour is the name of a CSS variable. A trace's `meta` says which `curve` or `point` it belongs to, and its
+`customdata` names the point of each marker or bar.
 """
 
 from __future__ import annotations
 
 import html
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,7 @@ import numpy as np
 from profile_generation.store.recording import Floats
 
 Json = dict[str, Any]
-PALETTE_SIZE = 7
-_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "pentagon", "star", "hexagram")
-#: Values that span more than this get a logarithmic axis.
-_LOG_SPAN = 40
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,9 @@ class Chart:
     traces: list[Json]
     layout: Json
     wide: bool = False
-    height_px: int = 340
+    height_px: int = 300
+    #: The id of each row's point, in a chart of one bar a point.
+    rows: list[str] = field(default_factory=list)
 
 
 def text(users: str) -> str:
@@ -39,11 +39,11 @@ def text(users: str) -> str:
 
 
 def colour(index: int) -> str:
-    return f"--series-{index % PALETTE_SIZE}"
+    """The page makes up further colours where the style sheet has too few."""
+    return f"--series-{index}"
 
 
 def symbol(index: int) -> str:
-    """There is one more shape than there are colours, so that 56 curves all differ."""
     return _SYMBOLS[index % len(_SYMBOLS)]
 
 
@@ -56,15 +56,9 @@ def axis(title: str, **more: Any) -> Json:
     return {"title": {"text": title}, **more}
 
 
-def value_axis(title: str, values: Iterable[float | None], log_span: float = _LOG_SPAN) -> Json:
-    """An axis that starts at zero, or is logarithmic where that would flatten the small values."""
-    known = [value for value in values if value is not None and value > 0]
-    if not known or max(known) / min(known) <= log_span:
-        return axis(title, rangemode="tozero")
-    low, high = math.floor(math.log10(min(known))), math.ceil(math.log10(max(known)))
-    steps = (1, 2, 5) if high - low <= 3 else (1, 3) if high - low <= 5 else (1,)
-    ticks = rounded([step * 10.0**power for power in range(low, high + 1) for step in steps])
-    return log_axis(f"{title}, log scale", ticks)
+def value_axis(title: str) -> Json:
+    """An axis whose range and scale the page fits to the traces that are selected."""
+    return axis(title, fitted=True)
 
 
 def log_axis(title: str, ticks: Sequence[float]) -> Json:
@@ -78,7 +72,6 @@ def values_of(traces: Iterable[Json], key: str) -> list[float]:
 def limit_line(along: str, value: float, words: str) -> Json:
     """A dashed line across the whole chart, at `value` on the axis `along`."""
     across = "y" if along == "x" else "x"
-    place = {"textposition": "start", "xanchor": "left", "yanchor": "bottom"}
     return {
         "type": "line",
         f"{along}0": value,
@@ -87,5 +80,5 @@ def limit_line(along: str, value: float, words: str) -> Json:
         f"{across}0": 0,
         f"{across}1": 1,
         "line": {"color": "--bad", "width": 1.5, "dash": "dash"},
-        "label": {"text": text(words), "textangle": 0, "font": {"color": "--bad", "size": 11}, **place},
+        "name": text(f"objective {words}"),
     }

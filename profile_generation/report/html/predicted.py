@@ -122,7 +122,7 @@ def _traces(curve: PredictedCurve, name: str) -> list[Json]:
     lows, values, highs = (
         plot.rounded([getattr(each, edge) for _, each in known], 3) for edge in ("low", "value", "high")
     )
-    shared = {"mode": "lines", "legendgroup": str(index), "meta": {"curve": index}, "showlegend": False}
+    shared = {"mode": "lines", "meta": {"curve": index, "predicted": True}, "showlegend": False}
     band = {
         "name": "predicted band",
         "x": loads + loads[::-1],

@@ -6,6 +6,9 @@ import numpy as np
 
 from profile_generation.store.recording import Floats, Ints
 
+#: The percentiles that a chart names, each as the samples of which one lies above it: p50, p75, p90, p95, p99…
+NAMED_ONE_IN = (2, 4, 10, 20, *(10**n for n in range(2, 13)))
+
 
 def largest_of_each(group: Ints, values: Ints | Floats) -> Ints:
     """The index of the largest value of each group. Groups are small whole numbers."""
@@ -31,17 +34,21 @@ def envelope(values: Floats, most: int) -> Ints:
 
 
 def tail_curve(values: Floats, most: int) -> tuple[Floats, Floats]:
-    """For a percentile chart: 1 ÷ the share of the samples at or above a value, and the value.
+    """For a percentile chart: 1 ÷ the share that lies above a percentile, and that percentile.
 
-    The steps are even in that logarithm, and run from the minimum to the maximum.
+    Percentiles are interpolated as in the tables. The steps are even in the logarithm, and take in the named
+    percentiles, up to 1 in as many as there are samples. One more step leads to the maximum.
     """
     ordered = values.astype(np.float32)  # sorts twice as fast, and has more digits than a chart
     ordered.sort()
     count = len(ordered) - int(np.count_nonzero(np.isnan(ordered)))
-    if not count:
-        return np.empty(0), np.empty(0)
-    above = (
-        np.arange(1, count + 1) if count <= most else np.geomspace(1, count, most).round().astype(np.int64)
-    )
-    above = np.unique(above)[::-1]
-    return count / above, ordered[count - above].astype(np.float64)
+    if count < 2:
+        return np.full(count, 2.0), ordered[:count].astype(np.float64)
+    named = [each for each in NAMED_ONE_IN if each <= count]
+    steps = np.geomspace(1, count, max(min(most - len(named) - 1, 8 * count), 2))
+    one_in = np.unique(np.concatenate([steps.round(2), named]))
+    rank = (count - 1) * (1 - 1 / one_in)
+    low, high = ordered[np.floor(rank).astype(np.int64)], ordered[np.ceil(rank).astype(np.int64)]
+    # The last step stops short of the next named percentile, for which there are too few samples.
+    last = min(1.2 * count, NAMED_ONE_IN[len(named)] - 0.5)
+    return np.append(one_in, last), np.append(low + (high - low) * (rank % 1), ordered[count - 1])

@@ -9,7 +9,6 @@ import numpy as np
 
 from profile_generation.analysis import latency
 from profile_generation.analysis.latency import NS_PER_S
-from profile_generation.report.curves import Curve
 from profile_generation.report.html import plot
 from profile_generation.report.html.load_charts import LATENCIES, estimate_note
 from profile_generation.report.html.plot import Chart, Json
@@ -81,7 +80,7 @@ def _percentiles(stretch: Ints, values: Floats, steps: int) -> Floats:
     return np.array([np.percentile(g, _PERCENTS) if len(g) else [np.nan] * len(_PERCENTS) for g in groups]).T
 
 
-def time_charts(courses: list[Course], curves: list[Curve]) -> list[Chart]:
+def time_charts(courses: list[Course]) -> list[Chart]:
     points = [course.point for course in courses]
     repeats = " Each repeat has its own line." if any(len(point.repeats) > 1 for point in points) else ""
     charts = []
@@ -89,34 +88,29 @@ def time_charts(courses: list[Course], curves: list[Curve]) -> list[Chart]:
         if name == _THROUGHPUT:
             words, unit = "output throughput", "tokens/s"
             caption = "The tokens of the requests that succeeded, in equal stretches of time."
-            traces = _traces(courses, curves, name, 0, unit)
+            traces = _traces(courses, name, 0, unit)
         else:
             words, unit = LATENCIES[name], "ms"
             caption = "The median (solid) and p99 (dotted) of the samples that ended in each stretch."
             caption += " With under 100 samples in a stretch, its p99 is little more than its slowest."
-            traces = _traces(courses, curves, name, 0, "ms median")
-            for trace in _traces(courses, curves, name, 1, "ms p99"):
-                traces.append(
-                    trace | {"showlegend": False, "line": trace["line"] | {"dash": "dot", "width": 1}}
-                )
+            traces = _traces(courses, name, 0, "ms median")
+            for trace in _traces(courses, name, 1, "ms p99"):
+                traces.append(trace | {"showlegend": False, "line": {"dash": "dot", "width": 1}})
         if traces:
-            values = plot.values_of(traces, "y")
-            # A logarithmic axis would hide the stretches in which nothing came.
-            shown = values if 0 not in values else []
             layout = {
                 "xaxis": plot.axis("time since the point began (s)", rangemode="tozero"),
-                "yaxis": plot.value_axis(f"{words} ({unit})", shown),
+                "yaxis": plot.value_axis(f"{words} ({unit})"),
             }
             caption += repeats + estimate_note(points, name)
             charts.append(Chart(f"time-{name}", f"{words.capitalize()} over time", caption, traces, layout))
     return charts
 
 
-def _traces(courses: list[Course], curves: list[Curve], name: str, row: int, unit: str) -> list[Json]:
+def _traces(courses: list[Course], name: str, row: int, unit: str) -> list[Json]:
     lines = []
     for course in courses:
         values = course.values[name][row]
         # A stretch without a sample is skipped, so that sparse requests still make a line.
         kept = (~np.isnan(values) | np.isnan(course.times_s)) & ~np.isnan(values).all()
         lines.append((course.point, (course.times_s[kept], values[kept])))
-    return line_traces(lines, curves, f"%{{y:,.4~r}} {unit} at %{{x:,.0f}} s")
+    return line_traces(lines, f"%{{y:,.4~r}} {unit} at %{{x:,.0f}} s")

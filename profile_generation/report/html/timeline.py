@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from profile_generation.analysis.explain.gaps import split_gaps
-from profile_generation.analysis.explain.stalls import attribute
+from profile_generation.analysis.explain.stalls import Attribution, attribute
 from profile_generation.analysis.latency import NS_PER_MS, NS_PER_S, timed_by_token
+from profile_generation.analysis.point_data import Measured
 from profile_generation.protocol.recorder import FAILED
 from profile_generation.report.counters import Counter, counters
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json
 from profile_generation.report.html.thinning import envelope, largest_of_each
 from profile_generation.report.sections.explain import CAUSE_NAMES
-from profile_generation.report.table import label
 from profile_generation.store.recording import Ints, Mask, Recording
 from profile_generation.store.samples import Samples
 from profile_generation.store.schema.run import Point
@@ -24,7 +25,29 @@ _MOST_ROWS = 128
 _MOST_COUNTERS = 3
 _COUNTER_PX = 84
 _GAP_PX = 16
-_MARGINS_PX = 90
+_MARGINS_PX = 64
+#: A cause with this share of a point's lost time has a timeline of the repeat in which it cost the most.
+_NOTABLE_SHARE = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeline(Chart):
+    point: str
+    #: The time that its repeat lost in stalls, by the cause's name in the stall chart.
+    lost_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Repeat:
+    index: int
+    recording: Recording
+    samples: Samples | None
+    stalls: Attribution | None
+
+    @property
+    def lost_ms(self) -> dict[str, float]:
+        lost_ns = self.stalls.lost_ns if self.stalls else {}
+        return {CAUSE_NAMES[cause]: round(float(ns.sum()) / NS_PER_MS, 3) for cause, ns in lost_ns.items()}
 
 
 @dataclass(frozen=True)
@@ -39,9 +62,27 @@ class _Bars:
     stall: bool = False
 
 
-def timeline(point: Point, repeat: int, recording: Recording, samples: Samples | None, most: int) -> Chart:
+def timelines(point: Point, name: str, measured: Sequence[Measured], most: int) -> list[Timeline]:
+    """The repeat that lost the most in stalls, then any that is the worst for a cause. They share `most` bars."""
+    repeats = []
+    for each in measured:
+        if each.recording is not None and len(each.recording.ok):
+            gaps = split_gaps(each.recording)
+            stalls = attribute(gaps, each.samples) if gaps else None
+            repeats.append(_Repeat(each.repeat.index, each.recording, each.samples, stalls))
+    repeats.sort(key=lambda each: -sum(each.lost_ms.values()))
+    if not repeats:
+        return []
+    lost_ms = np.array([[each.lost_ms.get(cause, 0) for cause in CAUSE_NAMES.values()] for each in repeats])
+    notable = lost_ms.sum(axis=0) > _NOTABLE_SHARE * lost_ms.sum()
+    chosen = sorted({0, *lost_ms.argmax(axis=0)[notable].tolist()})
+    return [_timeline(point, name, repeats[n], n == 0, max(most // len(chosen), 64)) for n in chosen]
+
+
+def _timeline(point: Point, title: str, repeat: _Repeat, worst: bool, most: int) -> Timeline:
     """The chart of one repeat, with at most `most` bars of a kind."""
-    kinds = [kind for kind in _kinds(recording, samples) if len(kind.session)]
+    recording, samples = repeat.recording, repeat.samples
+    kinds = [kind for kind in _kinds(recording, repeat.stalls) if len(kind.session)]
     sessions = np.unique(recording.request_session)
     rows = _rows(sessions, kinds, min(_MOST_ROWS, most // 8))
     span_ns = max(int(recording.request_end_ns.max()) - recording.start_ns, 1)
@@ -50,7 +91,7 @@ def timeline(point: Point, repeat: int, recording: Recording, samples: Samples |
     traces = [_trace(kind, rows, recording.start_ns, span_ns, n) for kind, n in zip(kinds, allowances)]
     shown = [each for each in counters(recording, samples) if each.unit != "requests"][:_MOST_COUNTERS]
 
-    rows_px = min(max(18 * len(rows), 70), 420)
+    rows_px = min(max(18 * len(rows), 96), 420)
     plot_px = rows_px + len(shown) * (_COUNTER_PX + _GAP_PX)
     ticks = range(0, len(rows), -(-len(rows) // 16))
     layout: Json = {
@@ -65,6 +106,7 @@ def timeline(point: Point, repeat: int, recording: Recording, samples: Samples |
             tickvals=list(ticks),
             ticktext=[str(rows[tick]) for tick in ticks],
             showgrid=False,
+            fixedrange=True,
         ),
     }
     for number, counter in enumerate(shown, start=2):
@@ -78,17 +120,26 @@ def timeline(point: Point, repeat: int, recording: Recording, samples: Samples |
         )
         traces.append(_counter_trace(counter, number, recording.start_ns, max(most // 4, 8)))
 
-    caption = f"Repeat {repeat + 1} of {len(point.repeats)}. " if len(point.repeats) > 1 else ""
-    caption += "The wait for a first token holds the prefill and any time in a queue."
+    caption = "The wait for a first token holds the prefill and any time in a queue."
+    if len(point.repeats) > 1:
+        title += f", repeat {repeat.index + 1} of {len(point.repeats)}"
+        if any(repeat.lost_ms.values()):
+            caption += (
+                f" This repeat lost the most time {'in stalls' if worst else 'to one cause of stalls'}."
+            )
     if len(rows) < len(sessions):
         caption += f" {len(rows)} of {len(sessions):,} sessions are shown,"
         caption += " those with the longest waits among them."
     if any(len(kind.session) > allowance for kind, allowance in zip(kinds, allowances)):
         caption += " Thinned for display: the longest waits and stalls of each stretch are kept."
-    return Chart(point.id, label(point), caption, traces, layout, True, plot_px + _MARGINS_PX)
+    chart_id = point.id if worst else f"{point.id}-repeat-{repeat.index + 1}"
+    height_px = plot_px + _MARGINS_PX
+    return Timeline(
+        chart_id, title, caption, traces, layout, True, height_px, point=point.id, lost_ms=repeat.lost_ms
+    )
 
 
-def _kinds(recording: Recording, samples: Samples | None) -> list[_Bars]:
+def _kinds(recording: Recording, stalls: Attribution | None) -> list[_Bars]:
     """Each kind of bar, in drawing order."""
     answered = recording.request_chunks > 0
     first_ns = recording.request_end_ns.copy()
@@ -106,8 +157,9 @@ def _kinds(recording: Recording, samples: Samples | None) -> list[_Bars]:
         requests("to first token", plot.colour(0), timed, start_ns, first_ns),
         requests("failed", "--text", failed, start_ns, end_ns),
     ]
-    if gaps := split_gaps(recording):
-        for cause, which in attribute(gaps, samples).by_main_cause().items():
+    if stalls:
+        gaps = stalls.gaps
+        for cause, which in stalls.by_main_cause().items():
             session = recording.request_session[gaps.request[which]]
             name, colour = f"stall: {CAUSE_NAMES[cause]}", f"--stall-{cause}"
             kinds.append(_Bars(name, colour, session, gaps.begin_ns[which], gaps.end_ns[which], stall=True))

@@ -8,20 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from profile_generation.analysis import latency
-from profile_generation.report.curves import Curve
 from profile_generation.report.html import plot
 from profile_generation.report.html.load_charts import LATENCIES, estimate_note
 from profile_generation.report.html.plot import Chart, Json
-from profile_generation.report.html.thinning import tail_curve
+from profile_generation.report.html.thinning import NAMED_ONE_IN, tail_curve
 from profile_generation.report.table import label
 from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.store.schema.run import Point
 
 #: Medians by position come from at most about this many tokens for each step of the line.
 _SAMPLE_PER_STEP = 500
-_PERCENTILES = {1: "min", 2: "p50", 10: "p90", 100: "p99"} | {
-    10**n: "p99." + "9" * (n - 2) for n in range(3, 10)
-}
 
 
 @dataclass(frozen=True)
@@ -72,70 +68,69 @@ def _by_position(positions: Ints, itl_ms: Floats, steps: int) -> tuple[tuple[Flo
     return (middles[filled], (ordered_ms[low] + ordered_ms[high]) / 2), (worst, slowest_ms[worst])
 
 
-def tail_charts(all_lines: list[Lines], curves: list[Curve], names: Sequence[str]) -> list[Chart]:
-    charts, ticks = [], {"tickvals": list(_PERCENTILES), "ticktext": list(_PERCENTILES.values())}
+def tail_charts(all_lines: list[Lines], names: Sequence[str]) -> list[Chart]:
+    charts = []
     for name in names:
-        hover = "%{y:,.4~r} ms or more for 1 in %{x:,.3~r}"
-        traces = line_traces([(each.point, each.tails[name]) for each in all_lines], curves, hover)
+        lines = [(each.point, each.tails[name]) for each in all_lines if len(each.tails[name][0])]
+        traces = line_traces(lines, "%{text}: %{y:,.4~r} ms")
+        for trace, (_, (one_in, values_ms)) in zip(traces, lines):
+            trace["text"] = [*map(_percentile_name, one_in[:-1]), "slowest"]
+            trace["meta"]["floor"] = plot.rounded([np.interp(2, one_in, values_ms)])[0]
         if traces:
+            # A long axis has room only for the median and the nines.
+            long = max(plot.values_of(traces, "x")) > 200
+            named = [each for each in NAMED_ONE_IN if not (long and each in (4, 20))]
+            ticks = {"tickvals": named, "ticktext": list(map(_percentile_name, named))}
             layout = {
                 "xaxis": plot.axis("percentile (%), tail stretched", type="log", **ticks),
-                "yaxis": plot.value_axis(f"{LATENCIES[name]} (ms)", plot.values_of(traces, "y")),
+                "yaxis": plot.value_axis(f"{LATENCIES[name]} (ms)"),
             }
             title = f"Distribution of {LATENCIES[name]}"
-            caption = "Each line ends at its slowest sample, so a short line has few samples."
-            caption += _shades(traces) + estimate_note([each.point for each in all_lines], name)
+            caption = "A line's last piece rises to its slowest sample, so a short line has few samples."
+            caption += estimate_note([each.point for each in all_lines], name)
             charts.append(Chart(f"tail-{name}", title, caption, traces, layout))
     return charts
 
 
-def position_charts(all_lines: list[Lines], curves: list[Curve]) -> list[Chart]:
+def _percentile_name(one_in: float) -> str:
+    """Such as `p99.9`, with enough digits to tell it from 100."""
+    return f"p{100 - 100 / one_in:.{2 + int(np.log10(one_in))}g}"
+
+
+def position_charts(all_lines: list[Lines]) -> list[Chart]:
     charts = []
     for word, caption, lines in (
         ("median", "A slope is the cost of a growing context.", [x.median_by_position for x in all_lines]),
         ("slowest", "The worst token of each stretch.", [x.slowest_by_position for x in all_lines]),
     ):
         hover = f"{word} %{{y:,.4~r}} ms at position %{{x:,.0f}}"
-        if traces := line_traces(list(zip((each.point for each in all_lines), lines)), curves, hover):
+        if traces := line_traces(list(zip((each.point for each in all_lines), lines)), hover):
             layout = {
                 "xaxis": plot.axis("position in the output sequence (tokens)"),
-                "yaxis": plot.value_axis(f"{word} token latency (ms)", plot.values_of(traces, "y")),
+                "yaxis": plot.value_axis(f"{word} token latency (ms)"),
             }
             title = f"{word.capitalize()} token latency against position"
-            notes = _shades(traces) + estimate_note([each.point for each in all_lines], "itl_ms")
+            notes = estimate_note([each.point for each in all_lines], "itl_ms")
             charts.append(Chart(f"position-{word}", title, caption + notes, traces, layout))
     return charts
 
 
-def _shades(traces: list[Json]) -> str:
-    return " Fainter lines have less load." if any(trace["opacity"] < 1 for trace in traces) else ""
+def line_traces(lines: list[tuple[Point, tuple[Floats, Floats]]], hover: str) -> list[Json]:
+    """A line for each point. The page colours and names them, by point or by curve as the selection allows."""
+    return [
+        {
+            "mode": "lines" if len(x) > 1 else "markers",
+            "meta": {"point": point.id, "name": plot.text(label(point)), "floor": _floor(y)},
+            "x": plot.rounded(x, 6),
+            "y": plot.rounded(y),
+            "hovertemplate": f"<b>%{{meta.name}}</b><br>{hover}<extra></extra>",
+        }
+        for point, (x, y) in lines
+        if len(x)
+    ]
 
 
-def line_traces(
-    lines: list[tuple[Point, tuple[Floats, Floats]]], curves: list[Curve], hover: str
-) -> list[Json]:
-    """A few points get a colour each. More take their curve's, which deepens with the load."""
-    place = {p.id: (i, (n + 1) / len(c.points)) for i, c in enumerate(curves) for n, p in enumerate(c.points)}
-    few = len(lines) <= plot.PALETTE_SIZE
-    traces = []
-    for number, (point, (x, y)) in enumerate(lines):
-        if not len(x) or point.id not in place:
-            continue
-        index, depth = (number, 1.0) if few else place[point.id]
-        name = plot.text(label(point))
-        traces.append(
-            {
-                "mode": "lines" if len(x) > 1 else "markers",
-                "name": name if few else plot.text(curves[index].name or "all points"),
-                "legendgroup": str(index),
-                "legendrank": index,
-                "showlegend": depth == 1,
-                "meta": {"point": point.id, "name": name, "curve": place[point.id][0]},
-                "x": plot.rounded(x, 6),
-                "y": plot.rounded(y),
-                "opacity": round(0.25 + 0.75 * depth, 2),
-                "line": {"color": plot.colour(index), "width": 1.75 if len(lines) <= 40 else 1},
-                "hovertemplate": f"<b>%{{meta.name}}</b><br>{hover}<extra></extra>",
-            }
-        )
-    return traces
+def _floor(values: Floats) -> float:
+    """The least value that the axis must show. A few tiny values may fall below it, but a zero may not."""
+    known = values[~np.isnan(values)]
+    return plot.rounded([np.percentile(known, 5, method="higher") if known.min() > 0 else 0.0])[0]
