@@ -178,6 +178,7 @@ def test_a_link_resolves_only_to_a_file_and_a_heading_that_exist(tmp_path):
 def test_links_and_benchmarks_exist(page):
     text = page.read_text()
     links = re.findall(r"\]\((?!https?:)([^)]+)", text.replace("](#", f"]({page.name}#"))
+    links += re.findall(r'<img src="([^"]+)', text)
     paths = [f"benchmarks/{name}.py" for name in re.findall(r"\bbenchmarks\.(\w+)", text)]
     paths += re.findall(r"\b(?:benchmarks|configs|profile_generation|scripts|tests)/[\w./-]*\w", text)
     assert [link for link in links if not resolves(page.parent, link)] == []

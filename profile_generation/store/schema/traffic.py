@@ -1,4 +1,4 @@
-"""Shapes of load, objectives and the answer of a capacity search. docs/traffic.md defines each."""
+"""Shapes of load, objectives and the answer of a capacity search. docs/files.md defines each."""
 
 from __future__ import annotations
 
