@@ -133,13 +133,14 @@ def run(command: str, words: Sequence[str]) -> int:
 
     from profile_generation import launch
     from profile_generation.report.console import note
+    from profile_generation.report.table import tidied
     from profile_generation.report.terminal import print_tables
     from profile_generation.sweep.outputs import CannotSave
     from profile_generation.sweep.resume import gather_settings
 
     settings = gather_settings(command, given, config)
     if settings.dry_run:
-        print_tables(launch.preview(settings))
+        print_tables(tidied(launch.preview(settings), "Not predicted"))
         return 0
     try:
         return exit_status(launch.measure(settings))

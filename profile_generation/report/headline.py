@@ -10,7 +10,14 @@ from profile_generation.analysis.figures import estimated
 from profile_generation.analysis.ranking import by_shape
 from profile_generation.report.curves import Curve, curves, load_of, load_words
 from profile_generation.report.sections import capacities, capacity
-from profile_generation.report.standing import Within, fastest_of, is_unfinished, leads, within_of
+from profile_generation.report.standing import (
+    Within,
+    fastest_of,
+    is_disturbed,
+    is_unfinished,
+    leads,
+    within_of,
+)
 from profile_generation.report.table import ABSENT, Table, figure, label, qualified, some
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity, Objective, answered_load
@@ -202,7 +209,12 @@ def _throughput(run: Run) -> Headline:
     if not (found := fastest_of(run.points)):
         return _no_answer(run)
     best, metrics = found.point, found.point.metrics
-    if found.close:
+    if found.close and any(map(is_disturbed, [best, *found.close])):
+        text = (
+            f"up to {_tokens(best)}, at {label(best)}, with no winner: other programs disturbed the run, so "
+            f"its lead over {names(found.close)} is uncertain. Measure again without them."
+        )
+    elif found.close:
         text = (
             f"up to {_tokens(best)}, with no winner: {label(best)} is within the noise of "
             f"{names(found.close)}. More repeats (--repeat) may tell."

@@ -70,6 +70,10 @@ def is_unfinished(point: Point) -> bool:
     return point.status in ("pending", "interrupted")
 
 
+def is_disturbed(point: Point) -> bool:
+    return any(notice.code in _DISTURBED for notice in point.warnings)
+
+
 def within_of(points: Sequence[Point]) -> Within:
     """`points` are a curve's, by rising load."""
     passing = [point for point in points if passes(point)]
@@ -130,7 +134,7 @@ def _power(point: Point) -> float:
 def _error(point: Point, *names: str) -> tuple[float, float]:
     """The errors add in full, since a slow spell both lowers the throughput and raises the latency."""
     noises = [point.noise.get(name, _UNKNOWN) for name in names]
-    if any(notice.code in _DISTURBED for notice in point.warnings):
+    if is_disturbed(point):
         noises = [max(noise, _SHARED, key=lambda each: each.error) for noise in noises]
     return sum(noise.error for noise in noises), min(noise.degrees for noise in noises)
 

@@ -64,7 +64,7 @@ def trimmed(table: Table) -> Table:
     )
 
 
-def tidied(tables: Iterable[Table]) -> list[Table]:
+def tidied(tables: Iterable[Table], title: str = "Not measured") -> list[Table]:
     """The tables, trimmed. One last table has the reasons of those that had nothing in them."""
     kept, reasons = [], []
     for table in tables:
@@ -72,7 +72,7 @@ def tidied(tables: Iterable[Table]) -> list[Table]:
             kept.append(shown)
         else:
             reasons += [f"{table.title}. {note.removeprefix(ABSENT).strip()}" for note in table.notes]
-    return [*kept, Table("Not measured", [], [], reasons)] if reasons else kept
+    return [*kept, Table(title, [], [], reasons)] if reasons else kept
 
 
 def at(path: str) -> Callable[[Point], Any]:

@@ -122,9 +122,7 @@ def test_what_is_not_known_is_said(dry_run):
     no_gpu = dry_run({}, flags)
     assert "8.00 MiB unknown" in no_gpu and "--gpu-memory 80GiB" in no_gpu
     strange = dry_run({"layer_types": ["novel_attention"] * 32}, f"{flags} --gpu-memory 80GiB")
-    assert (
-        "layers of the kind 'novel_attention', which we do not know" in strange and "64 – unknown" in strange
-    )
+    assert "layers of the kind 'novel_attention', which we do not know" in strange and "64 unknown" in strange
     unread = dry_run("./nowhere", f"{flags} --gpu-memory 80GiB")
     assert "no readable config.json" in unread and "float16" not in unread and "Predicted for" not in unread
     assert "No memory is predicted with --dp" in dry_run({}, "--backend turbomind --dp 2")

@@ -142,3 +142,10 @@ def test_a_stall_s_cause_has_its_remedy_and_one_that_was_not_observed_is_never_z
     assert table.rows[0][-6:] == ["100%", *[ABSENT] * 4, "0%"]
     assert any("KV cache: the engine reports neither" in note for note in table.notes)
     assert any(stall_remedy(point, "prefill")[1:] in each for each in sentences(run))
+
+
+def test_a_lead_that_a_busy_host_puts_in_doubt_is_not_called_noise(tmp_path):
+    run = new_run(tmp_path)
+    add(run, 8, 10).warnings.append(Notice("host_busy", "…"))
+    add(run, 10, 10)
+    assert "other programs disturbed the run, so its lead over c8" in headline(run).text

@@ -39,7 +39,7 @@ def test_a_harmless_flag_without_effect_gets_a_warning(dry_run, words, unused):
     status, said = dry_run(*words.split())
 
     assert status == 0, said
-    assert [line.split()[1] for line in said.splitlines() if "has no effect" in line] == unused
+    assert [line.split()[2] for line in said.splitlines() if "has no effect" in line] == unused
 
 
 def test_a_flag_that_every_variant_replaces_is_refused(dry_run, tmp_path):

@@ -110,7 +110,7 @@ def _sentence(who: str, split: Split) -> str:
     if split.cause == "others_prefill" and split.behind_prompt_tokens:
         words = f"behind the prefill of {_about(split.behind_prompt_tokens)}-token prompts"
     elif split.cause == "own_prefill":
-        words = f"prefilling {split.prompt_tokens:,.0f} tokens"
+        words = f"in the prefill of its {split.prompt_tokens:,.0f} tokens and any batched with them"
     part_ms = split.ms_by_part[split.cause] or 0
     return (
         f"{who} took {_time(split.ttft_ms)} to a first token, {_time(part_ms)} of it {words}; {split.remedy}."

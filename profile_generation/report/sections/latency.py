@@ -74,6 +74,12 @@ def failures_text(metrics: Metrics) -> str:
     return "; ".join(f"{count} {cause}" for cause, count in metrics.failures.items())
 
 
+def _estimates(point: Point) -> str:
+    """The parts of a first token are left out: they have no columns, and nearly every row would list them."""
+    names = (name for name in point.sources if not name.startswith("explanation.first_token."))
+    return " ".join(name for name in names if estimated(point, name))
+
+
 COLUMNS = [
     Column("batch", at("concurrency")),
     Column("prompt_tokens", at("prompt_tokens")),
@@ -95,7 +101,7 @@ COLUMNS = [
     Column("engine", at("engine.name")),
     Column("engine_version", at("engine.version")),
     Column("reused_engine", lambda point: any(repeat.reused_engine for repeat in point.repeats)),
-    Column("estimates", lambda point: " ".join(name for name in point.sources if estimated(point, name))),
+    Column("estimates", _estimates),
     *(_metric(f"{name}.{statistic}") for name in SAMPLES for statistic in ("mean", "p50", "p99", "max")),
     *map(_metric, ("output_tok_per_s", "total_tok_per_s", "requests_per_s")),
     *map(_metric, ("tokens_per_chunk", "peak_concurrency")),
