@@ -85,6 +85,16 @@ def test_a_half_finished_run_measures_what_is_left_and_keeps_the_rest(tmp_path):
         assert (done.folder / recording.relative_to(saved)).read_bytes() == recording.read_bytes()
 
 
+def test_the_searches_of_0_2_0_open_with_every_key_and_give_the_same_answers(tmp_path):
+    saved = Path(__file__).with_name("searches-0.2.0")
+    assert_holds(msgspec.to_builtins(load_run(saved)), json.loads((saved / "run.json").read_text()))
+    copy = shutil.copytree(saved, tmp_path / "run")
+    (copy / "results.csv").unlink()
+    cli(tmp_path, "report", "run")
+    assert_holds(rows(copy), rows(saved))
+    assert load_run(copy).capacities == load_run(saved).capacities
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     done = cli(tmp_path, "report", ".")
