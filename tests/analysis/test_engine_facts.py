@@ -8,6 +8,7 @@ from profile_generation.analysis.engine_facts import annotate
 from profile_generation.analysis.latency import metrics
 from profile_generation.analysis.point_data import Measured, PointData
 from profile_generation.report.sections.engine import COLUMNS, tables
+from profile_generation.report.table import label
 from profile_generation.settings.settings import make_settings
 from profile_generation.store.schema.engine import EngineInfo
 from profile_generation.store.schema.inputs import inputs_of
@@ -55,7 +56,7 @@ def test_facts_cover_the_requests_that_succeeded_and_reported():
     ]
     assert point.sources["engine_facts.queue_ms"] == "engine"
     (table,) = tables(Run(points=[point]))
-    assert table.rows == [["p", "3.00", "3.00", "3.98", "5", "50.0%", "40.0%"]] and not table.detail
+    assert table.rows == [[label(point), "3.00", "3.00", "3.98", "5", "50.0%", "40.0%"]] and not table.detail
 
 
 def test_an_engine_that_says_nothing_gives_nothing():
