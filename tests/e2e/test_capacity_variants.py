@@ -34,7 +34,8 @@ def test_each_setting_is_a_row_best_first_and_a_resume_measures_only_what_is_lef
     assert "Winner: slots=8." in table
     rewrite(load_run(done.folder))
     for name in ("report.md", "report.html"):
-        assert "Capacity, best first" in (done.folder / name).read_text()
+        table = (done.folder / name).read_text().partition("limited by")[2]
+        assert table.index("slots=8") < table.index("slots=6") < table.index("cannot load")
 
 
 def test_parallel_gives_each_search_a_gpu_and_one_engine(tmp_path):

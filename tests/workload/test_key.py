@@ -22,7 +22,7 @@ def test_every_axis_tells_points_apart(change):
     assert identity(first) != identity(second) and identity(first, *change) == identity(second, *change)
     assert describe(first) != describe(second)
     a, b = run_of(first, second), run_of(second, first)
-    assert match(a, b) == [(first, first), (second, second)]
+    assert match(a.points, b.points) == [(first, first, first), (second, second, second)]
     assert [axes(pair) for pair in compared(a, b).points] == [axes(first), axes(second)]
     assert len(curves(a)) == (1 if "concurrency" in change else 2)
 
