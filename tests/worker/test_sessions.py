@@ -163,13 +163,17 @@ def test_text_is_tokenized_and_decoded_inside_the_request(run):
     assert (record.prompt_tokens, decoded) == (4, [[7], [7, 7], [7, 7, 7]])
 
 
+#: A busy machine can add these series to any run.
+PAUSES = {"loop_lag_ms", "gc_pause_ms"}
+
+
 def test_facts_and_memory_are_kept_and_a_broken_memory_call_costs_nothing_else(run):
     def script(request):
         request.report(queue_ms=3, note="text")
         return [4]
 
     (record,) = run(script, singles(1), memory=lambda: {"kv_used_bytes": 5, "unknown": None})
-    assert record.facts == {"queue_ms": 3} and list(run.recorder.series) == ["kv_used_bytes"]
+    assert record.facts == {"queue_ms": 3} and set(run.recorder.series) - PAUSES == {"kv_used_bytes"}
     assert run(exact, singles(1), memory=lambda: 1 / 0)[0].outcome == OK
 
 
