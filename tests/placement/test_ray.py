@@ -207,17 +207,22 @@ def test_a_task_lost_while_tracing_keeps_its_measurement(cluster, tmp_path):
     assert "trace_failed" in codes(done.points[0]) and done.points[0]["metrics"]["requests_ok"]
 
 
-def test_a_lost_nodes_points_run_again_elsewhere(cluster, tmp_path):
-    sweep = cluster.start(tmp_path, *placed(fault="wait", children=True), *grid((1,), (4, 5, 6)))
+def finished_without_second_node(cluster, sweep, tmp_path):
+    """Kill that node once three engines wait, and let the run end."""
     wait_until(lambda: len(notes(tmp_path, "faults")) == 3)
     lost = [place["pid"] for place in notes(tmp_path, "places") if place["node"] == "second"]
     cluster.kill_node(cluster.second)
     try:
         wait_until(lambda: all(map(ended, lost)))
         (tmp_path / "go").touch()
-        done = finished(sweep, tmp_path)
+        return finished(sweep, tmp_path)
     finally:
         cluster.replace_second()
+
+
+def test_a_lost_nodes_points_run_again_elsewhere(cluster, tmp_path):
+    sweep = cluster.start(tmp_path, *placed(fault="wait", children=True), *grid((1,), (4, 5, 6)))
+    done = finished_without_second_node(cluster, sweep, tmp_path)
 
     assert done.status == 0, done.output
     assert [place["node"] for place in notes(tmp_path, "places")[3:]] == ["head", "head"]
@@ -230,15 +235,7 @@ def test_a_lost_nodes_points_run_again_elsewhere(cluster, tmp_path):
 def test_a_search_goes_on_elsewhere_when_its_node_is_lost(cluster, tmp_path):
     search = ["--vary", "flavour=a,b,c", "--slo", "ttft.p50<=60s", "--max-concurrency", 2, "-pt", 4, "-ct", 2]
     sweep = cluster.start(tmp_path, "capacity", *placed("PausesItsSearch", meet=3, slots=1), *search)
-    wait_until(lambda: len(notes(tmp_path, "faults")) == 3)
-    lost = [place["pid"] for place in notes(tmp_path, "places") if place["node"] == "second"]
-    cluster.kill_node(cluster.second)
-    try:
-        wait_until(lambda: all(map(ended, lost)))
-        (tmp_path / "go").touch()
-        done = finished(sweep, tmp_path)
-    finally:
-        cluster.replace_second()
+    done = finished_without_second_node(cluster, sweep, tmp_path)
 
     assert done.status == 0, done.output
     answers = [(each["concurrency"], each["binding"]) for each in done.run["capacities"]]
