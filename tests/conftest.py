@@ -25,7 +25,7 @@ os.environ.pop("COLUMNS", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # The tests are each other's busy neighbours. One that is about `host_busy` takes this away.
-os.environ["PROFILE_GENERATION_WATCH_HOST"] = "0"
+os.environ["_PROFILE_GENERATION_WATCH_HOST"] = "0"
 
 
 @pytest.fixture

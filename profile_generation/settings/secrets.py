@@ -1,4 +1,4 @@
-"""Which settings hold secrets, and those settings without them."""
+"""Settings and texts without their secrets."""
 
 from __future__ import annotations
 
@@ -15,24 +15,10 @@ from msgspec.structs import replace
 
 from profile_generation.protocol.apis import KEY_HEADERS
 from profile_generation.protocol.scrubbing import REDACTED, Named, Secret, plain, without
-from profile_generation.settings.settings import Settings
+from profile_generation.settings.settings import SENSITIVE, Settings
 from profile_generation.settings.values import key_name
 
 T = TypeVar("T")
-#: The settings that may hold a secret.
-_SENSITIVE = (
-    "header",
-    "url",
-    "metrics_url",
-    "proxy",
-    "ray",
-    "extra_body",
-    "engine_option",
-    "server_cmd",
-    "worker_prefix",
-    "vary",
-    "variants",
-)
 _SECRET_NAME = re.compile(
     r"(^|_)(api_?keys?|key|token|secret|pass(word|wd|phrase)|auth(orization)?|credentials?|cookie|bearer)$"
     r"|(^|_)secret_"
@@ -70,7 +56,7 @@ def scrub(value: T, settings: Settings) -> T:
 
 def secrets_of(settings: Settings) -> tuple[Secret, ...]:
     redactor = _Redactor()
-    for name in _SENSITIVE:
+    for name in SENSITIVE:
         redactor.setting(name, getattr(settings, name))
     for name, value in os.environ.items():
         if name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
@@ -109,7 +95,7 @@ class _Redactor:
         self.named: list[Named] = []
 
     def setting(self, name: str, value: Any) -> Any:
-        if value is None or name not in _SENSITIVE:
+        if value is None or name not in SENSITIVE:
             return value
         if name == "header":
             return self._headers(value)
@@ -129,7 +115,7 @@ class _Redactor:
         # An axis that is just called `key` stands for any name.
         if _is_secret_name(key) and not (is_setting and key == "key"):
             return self._hide(value)
-        known = is_setting and key_name(key) in _SENSITIVE
+        known = is_setting and key_name(key) in SENSITIVE
         return self.setting(key_name(key) if known else "extra_body", value)
 
     def _hide(self, value: Any) -> Any:

@@ -65,6 +65,20 @@ class Settings(
 
 OPTIONS = options_of(Settings)
 ENGINE_FLAGS = tuple(options_of(EngineOptions))
+#: The settings that may hold a secret.
+SENSITIVE = (
+    "header",
+    "url",
+    "metrics_url",
+    "proxy",
+    "ray",
+    "extra_body",
+    "engine_option",
+    "server_cmd",
+    "worker_prefix",
+    "vary",
+    "variants",
+)
 
 
 def setting_name(key: object) -> str | None:
@@ -90,8 +104,7 @@ def parse_value(name: str, raw: object) -> Any:
     try:
         return OPTIONS[name].parse(raw)
     except ValueError as expected:
-        # These may hold a key, which must not reach a terminal's log.
-        if name in ("header", "url", "proxy", "extra_body", "server_cmd", "engine_option"):
+        if name in SENSITIVE:  # A key must not reach a terminal's log.
             raise UsageError(f"{flag(name)}: expected {expected}.") from None
         shown = " ".join(map(str, raw)) if isinstance(raw, list | tuple) else str(raw)
         raise UsageError(f"{flag(name)}: expected {expected}, got '{shown[:200]}'.") from None

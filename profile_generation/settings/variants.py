@@ -15,18 +15,19 @@ from profile_generation.settings.settings import ENGINE_FLAGS, Settings, known_n
 from profile_generation.settings.values import scalar
 
 _AXES = (*ENGINE_FLAGS, "backend", "python", "model", "api", "top_k", "top_p", "temperature")
-#: Settings that may differ only under a variant's name, since their values may hold a secret.
-_NAMED_ONLY: tuple[str, ...] = (
+#: Settings that may differ only under a variant's name: their values may hold a secret, or describe its hardware.
+_NAMED_ONLY = (
     "engine_option",
     "url",
+    "metrics_url",
     "server_cmd",
     "extra_body",
     "header",
     "tokenizer",
     "worker_prefix",
+    "server_gpus",
+    "gpu_hour_price",
 )
-#: A variant's server may stand on other hardware.
-_NAMED_ONLY += ("server_gpus", "gpu_hour_price")
 
 
 @dataclasses.dataclass(frozen=True)

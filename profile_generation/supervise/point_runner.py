@@ -219,7 +219,7 @@ def _record(job: Job, engine: LoadedEngine, plan: Plan, repeat: Repeat, emit: Em
             with _phase(engine, plan, "measuring", emit):
                 start_ns = engine.worker.stream(plan, keep, show)
         finally:
-            journal.add(Recorded([], end_scraping(job, engine, repeat, tally.span_ns)))
+            journal.add(Recorded([], end_scraping(job, engine, repeat, tally)))
     recording = read_journal(job.folder, start_ns)[1]
     if len(recording.request_outcome) != tally.requests:
         raise WorkerFailed(

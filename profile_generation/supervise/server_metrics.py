@@ -18,8 +18,11 @@ from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.engine import ServerPage
 from profile_generation.store.schema.run import Repeat
 from profile_generation.store.scrapes import save_scrapes
+from profile_generation.supervise.failures import Tally
 from profile_generation.supervise.job import Job
 from profile_generation.supervise.loaded_engine import LoadedEngine
+
+_ANOTHER = "it counted none of our requests"
 
 
 def begin_scraping(job: Job, engine: LoadedEngine) -> None:
@@ -29,9 +32,9 @@ def begin_scraping(job: Job, engine: LoadedEngine) -> None:
         engine.monitor.scrape(metrics_pages(job.spec.settings, url, engine.ready.name))
 
 
-def end_scraping(job: Job, engine: LoadedEngine, repeat: Repeat, span_ns: tuple[int, int] | None) -> Series:
-    """Add the server's counts to `repeat`, save its samples, and return its series. The requests ran in `span_ns`."""
-    settings = job.spec.settings
+def end_scraping(job: Job, engine: LoadedEngine, repeat: Repeat, tally: Tally) -> Series:
+    """Add the server's counts to `repeat`, save its samples, and return its series."""
+    settings, span_ns = job.spec.settings, tally.span_ns
     if not (settings.uses_server and engine.monitor and (scrapes := engine.monitor.end_scrape()) and span_ns):
         return {}
     try:
@@ -39,10 +42,21 @@ def end_scraping(job: Job, engine: LoadedEngine, repeat: Repeat, span_ns: tuple[
         series, pages = read_scrapes(scrapes, engine.ready.settings["served_model"], *span_ns)
     except Exception as error:  # the recording is not saved yet, and no page may cost it
         series, pages = {}, [ServerPage(url=scrapes.pages[0].url, problem=describe(error))]
+    if settings.metrics_url and tally.ok and _counted_none(pages):
+        series, pages = (
+            {},
+            [ServerPage(url=page.url, readings=page.readings, problem=_ANOTHER) for page in pages],
+        )
     repeat.metrics_pages = scrub(pages, settings)
     if len(pages) < engine.ready.settings.get("nodes", 1):  # a page has only its own node's ranks
         return {name: readings for name, readings in series.items() if not name.endswith("_bytes")}
     return series
+
+
+def _counted_none(pages: list[ServerPage]) -> bool:
+    """Whether every known page counts requests, and none has seen one. Their gauges are then another server's."""
+    counts = [page.histograms.get("first_token") for page in pages if page.server or not page.readings]
+    return bool(counts) and all(each is not None and each.count == 0 for each in counts)
 
 
 def metrics_pages(settings: Settings, url: str, server_name: str | None) -> list[MetricsPage]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import shlex
 import signal
@@ -246,5 +247,6 @@ class WorkerProcess:
 def engine_environment(settings: Settings) -> dict[str, str]:
     """The user's own variables, with the log level."""
     level = settings.log_level or "ERROR"
-    env = {**os.environ, "PROFILE_GENERATION_LOG_LEVEL": level, "PYTHONUNBUFFERED": "1"}
+    python_level = logging.getLevelName(getattr(logging, level, logging.DEBUG))  # TRACE is TurboMind's alone
+    env = {**os.environ, "PROFILE_GENERATION_LOG_LEVEL": python_level, "PYTHONUNBUFFERED": "1"}
     return env | {"TM_LOG_LEVEL": settings.log_level or os.environ.get("TM_LOG_LEVEL", level)}

@@ -8,8 +8,8 @@ import os
 import re
 from typing import NamedTuple
 
-#: Set to 0, it keeps the profiler from looking at the load of the host.
-SWITCH_VARIABLE = "PROFILE_GENERATION_WATCH_HOST"
+#: Not public. The tests, which are each other's busy neighbours, set it to 0 so that the host's load is ignored.
+SWITCH_VARIABLE = "_PROFILE_GENERATION_WATCH_HOST"
 #: The step in which /proc counts the time of CPUs and of processes.
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 

@@ -258,6 +258,24 @@ def test_counters_are_used_only_if_they_count_our_requests(tmp_path, named, othe
 
 
 @pytest.mark.slow
+def test_a_variant_names_its_own_page_and_another_servers_gives_no_figure(tmp_path):
+    own, other = Replica(), Replica()
+
+    def script(seen):
+        own.count()
+        return plain(seen, 0.01)
+
+    with ScriptedServer(script, pages={"/own": own.page, "/other": other.page}) as server:
+        variants = {name: {"metrics-url": f"{server.url}/{name}"} for name in ("own", "other")}
+        (tmp_path / "two.yaml").write_text(json.dumps({"variants": variants}))
+        flags = ("--config", "two.yaml", "-c", 1, "-pt", 16, "-ct", 5, "-tr", 2)
+        right, wrong = measure(tmp_path, MODEL, "--url", server.url, *flags).points
+    assert (right["memory"]["kv_capacity_tokens"], wrong["memory"]["kv_capacity_tokens"]) == (128, None)
+    (message,) = (each["message"] for each in wrong["warnings"] if each["code"] == "metrics_unread")
+    assert "none of our requests; check --metrics-url" in message
+
+
+@pytest.mark.slow
 def test_a_server_without_its_page_gets_its_flag_named(tmp_path):
     models = Whole(200, {"data": [{"id": MODEL, "owned_by": "sglang"}]})
     with ScriptedServer(pages={"/v1/models": models}) as server:

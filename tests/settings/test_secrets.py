@@ -75,3 +75,18 @@ def test_a_secret_labels_no_row_and_its_stand_in_reaches_no_engine():
     with pytest.raises(UsageError, match="--engine-option was saved without its secret"):
         check_server(make_settings("sweep", {"engine_option": "hf_token=REDACTED"}))
     assert redact("vary", {"key": [1, 2]}) == {"key": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        {"metrics_url": f"ftp://me:{KEY}@h/metrics"},
+        {"variants": [{"header": f"Authorization: Bearer {KEY}"}]},
+        {"worker_prefix": ["env", f"HF_TOKEN={KEY}"]},
+    ],
+    ids=lambda raw: next(iter(raw)),
+)
+def test_a_value_that_does_not_parse_is_not_quoted_if_it_may_hold_a_key(raw):
+    with pytest.raises(UsageError, match="expected") as refusal:
+        make_settings("sweep", raw)
+    assert KEY not in str(refusal.value)

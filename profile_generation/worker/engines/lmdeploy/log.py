@@ -31,6 +31,6 @@ def watch_log() -> ErrorLog:
 
     level = os.environ.get("PROFILE_GENERATION_LOG_LEVEL", "ERROR")
     logger, errors = get_logger("lmdeploy"), ErrorLog()
-    logger.setLevel(getattr(logging, level, logging.DEBUG))  # TRACE is TurboMind's alone
+    logger.setLevel(level)
     logger.addHandler(errors)
     return errors

@@ -74,7 +74,7 @@ def import_libraries() -> tuple[Any, Any]:
             f"transformers {transformers.__version__} is too old for this backend. Run: {_INSTALL}"
         )
     level = os.environ.get("PROFILE_GENERATION_LOG_LEVEL", "ERROR")
-    transformers.logging.set_verbosity(getattr(logging, level, logging.DEBUG))
+    transformers.logging.set_verbosity(getattr(logging, level))
     return torch, transformers
 
 
