@@ -95,6 +95,31 @@ def test_the_searches_of_0_2_0_open_with_every_key_and_give_the_same_answers(tmp
     assert load_run(copy).capacities == load_run(saved).capacities
 
 
+@pytest.mark.slow
+def test_the_killed_replay_of_0_2_0_opens_with_its_groups_metrics_pages_and_journal(tmp_path):
+    """Whole requests went to a scripted server at three speeds, and the run was killed during the last."""
+    saved = Path(__file__).with_name("replay-0.2.0")
+    copy = shutil.copytree(saved, tmp_path / "run")
+    then = json.loads((saved / "run.json").read_text())
+    assert_holds(msgspec.to_builtins(load_run(copy)), then)
+    assert "3 points" in cli(copy, "throughput", "--config", "config.yaml", "--dry-run").stdout
+
+    (copy / "results.csv").unlink()
+    assert "damaged" not in cli(tmp_path, "report", "run").output
+
+    assert_holds(rows(copy)[:2], rows(saved)[:2])
+    first, _, killed = load_run(copy).points
+    assert_holds(msgspec.to_builtins(first.groups), then["points"][0]["groups"])
+    assert (killed.status, killed.incomplete) == ("interrupted", True)
+    requests = killed.requests()
+    assert [list(requests[name]) for name in ("row", "id", "group")] == [
+        [1, 2, 3, 4],
+        ["r0", "r1", "r2", "r3"],
+        ["a", "b", "a", "b"],
+    ]
+    assert list(requests["first_answer_ms"]) == pytest.approx([62] * 4, abs=10)
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     done = cli(tmp_path, "report", ".")
