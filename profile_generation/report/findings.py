@@ -12,12 +12,28 @@ from profile_generation.analysis.figures import estimated
 from profile_generation.report import sections
 from profile_generation.report.curves import Curve, curves, load_of, load_words
 from profile_generation.report.guard import costing_only
-from profile_generation.report.headline import MOST_NAMED, Headline, Tone, names
+from profile_generation.report.headline import Headline, Tone
 from profile_generation.report.sections.explain import CAUSE_NAMES, efficiency_of, stalls_matter, stalls_of
 from profile_generation.report.sections.first_token import verdict
 from profile_generation.report.sections.latency import failures_text
-from profile_generation.report.standing import Course, course_of, fastest_of, passes
-from profile_generation.report.table import Table, figure, label, percent, qualified, tidied
+from profile_generation.report.standing import (
+    Course,
+    course_of,
+    fastest_of,
+    is_disturbed,
+    is_unfinished,
+    passes,
+)
+from profile_generation.report.table import (
+    MOST_NAMED,
+    Table,
+    figure,
+    label,
+    names,
+    percent,
+    qualified,
+    tidied,
+)
 from profile_generation.store.schema.run import Point, Run
 
 Kind = Literal[
@@ -67,8 +83,8 @@ def findings(run: Run, damaged: Sequence[str] = (), left_out: Sequence[str] = ()
         found.append(_listing("bad", "This report is not whole.", "", list(dict.fromkeys(left_out))))
     if damaged:
         text = "What cannot be read is left out of the distributions, the timeline and the trace."
-        names = [sentence.replace(f"{run.path}/", "") for sentence in damaged]
-        found.append(_listing("bad", "Damaged recordings.", text, names))
+        files = [sentence.replace(f"{run.path}/", "") for sentence in damaged]
+        found.append(_listing("bad", "Damaged recordings.", text, files))
     return found + list(_warnings(run))
 
 
@@ -133,6 +149,8 @@ def _course_words(course: Course, curve: Curve, among_others: bool) -> str:
         words = f"below {load_words(course.past)}, but no load shows the rise before it"
     elif course.shape == "rises":
         words = f"throughput grows faster than latency up to {load}"
+    elif disturbed := [point for point in curve.points if is_disturbed(point)]:
+        words = f"other programs disturbed {names(disturbed)}, which hides the course"
     else:
         words = "the loads differ too little, for their noise, to tell"
     if course.left_out:
@@ -185,11 +203,11 @@ def _bandwidth(run: Run) -> Iterator[Finding]:
 
 
 def _failures(run: Run) -> Iterator[Finding]:
-    if failed := [point for point in run.points if point.status not in ("ok", "pending")]:
+    if failed := [point for point in run.points if point.status != "ok" and not is_unfinished(point)]:
         lead = f"{len(failed)} of {len(run.points)} points failed, wholly or in part."
         yield replace(_listing("bad", lead, "", [_failure(point) for point in failed]), points=failed)
-    if pending := [point for point in run.points if point.status == "pending"]:
-        lead = f"{len(pending)} of {len(run.points)} points were not measured:"
+    if pending := [point for point in run.points if is_unfinished(point)]:
+        lead = f"{len(pending)} of {len(run.points)} points were not measured to their end:"
         yield Finding("warning", lead, f"{names(pending)}. Go on with --resume.", points=pending)
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 from profile_generation.analysis.figures import estimated
 from profile_generation.analysis.ranking import by_shape
 from profile_generation.report.curves import Curve, curves, load_of, load_words
+from profile_generation.report.doubts import tie, warned
 from profile_generation.report.sections import capacities, capacity
 from profile_generation.report.standing import (
     Within,
@@ -16,22 +17,14 @@ from profile_generation.report.standing import (
     is_disturbed,
     is_unfinished,
     leads,
+    rate_of,
     within_of,
 )
-from profile_generation.report.table import ABSENT, Table, figure, label, qualified, some
+from profile_generation.report.table import ABSENT, Table, figure, label, names, qualified
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity, Objective, answered_load
 
 Tone = Literal["good", "note", "warning", "bad"]
-#: The most points that one sentence names.
-MOST_NAMED = 3
-#: The warnings that cast doubt on a load that meets its objectives.
-_DOUBTS = {
-    "slo_few_samples": "a percentile rests on too few samples (raise -n)",
-    "host_busy": "other programs held up the measurement",
-    "gpu_shared": "another program used the GPU",
-    "client_bound": "the client could not keep up",
-}
 
 
 @dataclass(frozen=True)
@@ -63,20 +56,15 @@ def headline(run: Run) -> Headline:
         found = _within_objectives(run)
     else:
         found = _throughput(run)
-    restated = [*_warned(found.points), *_warned(found.points[:1]), *capacities.warned(run)]
-    restated += [notice.message for point in run.points for notice in point.warnings]
-    found = replace(found, restated=[line for line in found.doubts if line in restated])
+    messages = [notice.message for point in run.points for notice in point.warnings]
+    found = replace(found, restated=found.restated + [line for line in found.doubts if line in messages])
     if any(point.simulated for point in run.points):
         found = replace(found, lead=f"{found.lead[:-1]} (simulated):")
     return found
 
 
-def names(points: Sequence[Point]) -> str:
-    return some([label(point) for point in points], MOST_NAMED)
-
-
 def objective_words(points: Sequence[Point]) -> str:
-    """The objectives as they were typed. Variants may each have their own."""
+    """The objectives as they were typed."""
     stated = {" and ".join(map(str, point.slo.objectives)) for point in points if point.slo}
     return stated.pop() if len(stated) == 1 else "the objectives"
 
@@ -127,28 +115,31 @@ def _searches(run: Run) -> Headline:
     if tone == "good" and any(len(group) > 1 and not group[0].winner for group in by_shape(run.capacities)):
         tone = "note"
     text = " ".join([text, *capacities.verdicts(run)])
-    return Headline(tone, lead, text, lines, capacities.ranking(run), doubts, points=_answering(run, leaders))
+    table, restated = capacities.ranking(run), capacities.warned(run)
+    return Headline(tone, lead, text, lines, table, doubts, restated, _answering(run, leaders))
 
 
 def _within_objectives(run: Run) -> Headline:
     found = [(curve, within_of(curve.points)) for curve in curves(run, whole=True)]
-    best = sorted((each.best for _, each in found if each.best), key=_rate, reverse=True)
-    doubts = [line for _, each in found for line in _objective_doubts(each)] + _warned(best)
+    best = sorted((each.best for _, each in found if each.best), key=rate_of, reverse=True)
+    # A miss decides the answer as much as a pass does.
+    restated = warned(best + [each.missed for _, each in found if each.missed])
+    doubts = [line for _, each in found for line in _objective_doubts(each)] + restated
     tone: Tone = "bad" if not best else "good" if len(best) == len(found) and not doubts else "warning"
     within = objective_words(run.points)
+    answer = Headline(tone, f"Best load within {within}:", "", doubts=doubts, restated=restated, points=best)
     if len(run.points) == 1:
-        return _one_point(run.points[0], Headline(tone, "", "", doubts=doubts, points=best), within)
-    lead = f"Best load within {within}:"
+        return _one_point(run.points[0], answer, within)
     if len(found) == 1:
-        return Headline(tone, lead, _within_words(found[0][1]), doubts=doubts, points=best)
+        return replace(answer, text=_within_words(found[0][1]))
     if best:
-        text = f"found for {len(best)} of {len(found)} curves. The most is {_tokens(best[0])}, at "
         close = [point for point in best[1:] if not leads(best[0], point)]
-        text += label(best[0]) + (f", within the noise of {names(close)}." if close else ".")
+        most = _tie(best[0], close) if close else f"{_tokens(best[0])}, at {label(best[0])}."
+        text = f"found for {len(best)} of {len(found)} curves. The most is {most}"
     else:
         text = f"none, on any of the {len(found)} curves."
     lines = [f"{curve.name}: {_within_words(each)}" for curve, each in found]
-    return Headline(tone, lead, text, lines, _within_table(found), doubts, points=best)
+    return replace(answer, text=text, lines=lines, table=_within_table(found))
 
 
 def _one_point(point: Point, found: Headline, within: str) -> Headline:
@@ -157,7 +148,7 @@ def _one_point(point: Point, found: Headline, within: str) -> Headline:
         values = " and ".join(map(_value, point.slo.objectives))
         return replace(found, lead=f"Meets {within}:", text=f"{values}, at {_tokens(point)}.")
     verb = "Not judged against" if is_unfinished(point) else "Misses"
-    return replace(found, lead=f"{verb} {within}:", text=f"{_miss(point)}.", doubts=[])
+    return replace(found, lead=f"{verb} {within}:", text=f"{_miss(point)}.", doubts=found.restated)
 
 
 def _within_words(found: Within) -> str:
@@ -177,7 +168,7 @@ def _within_table(found: Sequence[tuple[Curve, Within]]) -> Table:
         [
             curve.name,
             _load(each.best) if each.best else "none",
-            qualified(figure(_rate(each.best)), _is_estimate(each.best)) if each.best else ABSENT,
+            qualified(figure(rate_of(each.best)), _is_estimate(each.best)) if each.best else ABSENT,
             ", ".join(map(_value, each.best.slo.objectives)) if each.best and each.best.slo else ABSENT,
             f"{_load(each.missed)}: {_miss(each.missed)}" if each.missed else "none measured",
         ]
@@ -197,56 +188,41 @@ def _objective_doubts(found: Within) -> Iterator[str]:
         yield f"{label(found.best)} still lacks some of its repeats."
 
 
-def _warned(points: Sequence[Point]) -> list[str]:
-    return [
-        f"At {names(warned)}, {words}."
-        for code, words in _DOUBTS.items()
-        if (warned := [point for point in points if any(notice.code == code for notice in point.warnings)])
-    ]
+def _tie(best: Point, close: Sequence[Point]) -> str:
+    disturbed = [point for point in (best, *close) if is_disturbed(point)]
+    return f"{_tokens(best)}, with no winner: {tie(label(best), names(close), names(disturbed))}"
 
 
 def _throughput(run: Run) -> Headline:
     if not (found := fastest_of(run.points)):
         return _no_answer(run)
     best, metrics = found.point, found.point.metrics
-    if found.close and any(map(is_disturbed, [best, *found.close])):
-        text = (
-            f"up to {_tokens(best)}, at {label(best)}, with no winner: other programs disturbed the run, so "
-            f"its lead over {names(found.close)} is uncertain. Measure again without them."
-        )
-    elif found.close:
-        text = (
-            f"up to {_tokens(best)}, with no winner: {label(best)} is within the noise of "
-            f"{names(found.close)}. More repeats (--repeat) may tell."
-        )
-    else:
-        text = f"{_tokens(best)}, at {label(best)}."
+    text = f"up to {_tie(best, found.close)}" if found.close else f"{_tokens(best)}, at {label(best)}."
     if metrics.ttft_ms.p50 is not None and not found.close:
         text += f" There the median request waits {figure(metrics.ttft_ms.p50)} ms for its first token"
         pace = _hedge(best, "tpot_ms") + figure(metrics.tpot_ms.p50)
         text += f", then {pace} ms a token." if metrics.tpot_ms.count else "."
     doubts = [f"At {label(best)}, {_flaw(best)}."] if best.status != "ok" else []
     doubts += [
-        f"Left out: {label(point)} read {figure(_rate(point))} tokens/s, but {_flaw(point)}."
+        f"Left out: {label(point)} read {figure(rate_of(point))} tokens/s, but {_flaw(point)}."
         for point in found.left_out
     ]
     lead = "Best throughput:" if len(run.points) > 1 else "Throughput:"
-    return Headline("note", lead, text, doubts=doubts + _warned([best]), points=[best, *found.close])
+    restated = warned([best])
+    return Headline(
+        "note", lead, text, doubts=doubts + restated, restated=restated, points=[best, *found.close]
+    )
 
 
 def _no_answer(run: Run) -> Headline:
-    if measured := [point for point in run.points if _rate(point)]:
-        best = max(measured, key=_rate)
+    if measured := [point for point in run.points if rate_of(point)]:
+        best = max(measured, key=rate_of)
         text = f"{label(best)} read {_tokens(best)}, but {_flaw(best)}."
     elif run.points and all(point.status == "pending" for point in run.points):
         text = "nothing has been measured yet."
     else:
         text = "no point has a throughput."
     return Headline("bad", "No answer:", text)
-
-
-def _rate(point: Point) -> float:
-    return point.metrics.output_tok_per_s or 0
 
 
 def _is_estimate(point: Point) -> bool:
@@ -258,7 +234,7 @@ def _hedge(point: Point, metric: str) -> str:
 
 
 def _tokens(point: Point) -> str:
-    return f"{_hedge(point, 'output_tok_per_s')}{figure(_rate(point))} output tokens/s"
+    return f"{_hedge(point, 'output_tok_per_s')}{figure(rate_of(point))} output tokens/s"
 
 
 def _load(point: Point) -> str:
@@ -276,7 +252,7 @@ def _value(objective: Objective) -> str:
 
 def _miss(point: Point) -> str:
     """Why a point is not within its objectives."""
-    objectives = point.slo.objectives if point.slo and _rate(point) else []
+    objectives = point.slo.objectives if point.slo and rate_of(point) else []
     reasons = [_value(each) for each in objectives if not each.met]
     if point.status != "ok" or point.incomplete:
         reasons.append(_flaw(point))

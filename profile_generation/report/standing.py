@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from profile_generation.analysis.capacity import TOO_SHORT, why_missed
 from profile_generation.analysis.evidence import TELLING_SHARE, Effect, combined
 from profile_generation.report.curves import load_of
 from profile_generation.store.schema.repeats import Noise
@@ -58,12 +59,18 @@ class Within:
     left_out: list[Point]
 
 
+def unsustained(point: Point) -> Literal["queue grows", "too short"] | None:
+    """Why figures within the objectives would not show that the load can be kept up."""
+    if point.traffic and point.traffic.queue_growing:
+        return "queue grows"
+    is_probe = point._inputs and point._inputs.command == "capacity"
+    return "too short" if is_probe and why_missed(point) in TOO_SHORT else None
+
+
 def passes(point: Point) -> bool:
     """Whether it meets its objectives, and would go on meeting them."""
-    served = point.status in ("ok", "pending", "interrupted") and not (
-        point.traffic and point.traffic.queue_growing
-    )
-    return served and bool(point.slo and point.slo.met)
+    served = point.status == "ok" or is_unfinished(point)
+    return served and bool(point.slo and point.slo.met) and not unsustained(point)
 
 
 def is_unfinished(point: Point) -> bool:
@@ -79,7 +86,7 @@ def within_of(points: Sequence[Point]) -> Within:
     passing = [point for point in points if passes(point)]
     left_out = [point for point in points if is_unfinished(point) and not passes(point)]
     missing = [point for point in points if not passes(point) and not is_unfinished(point)]
-    best, highest = max(passing, key=_rate, default=None), passing[-1] if passing else None
+    best, highest = max(passing, key=rate_of, default=None), passing[-1] if passing else None
     above = [point for point in missing if not highest or load_of(point) > load_of(highest)]
     below = [point for point in missing if best and load_of(point) < load_of(best)]
     return Within(best, highest, next(iter(above), None), below, left_out)
@@ -98,12 +105,12 @@ def leads(a: Point, b: Point) -> bool:
 
 
 def fastest_of(points: Sequence[Point]) -> Fastest | None:
-    ranked = sorted(points, key=_rate, reverse=True)
+    ranked = sorted(points, key=rate_of, reverse=True)
     if not (counted := [point for point in ranked if counts(point)]):
         return None
     best = counted[0]
     close = [point for point in counted[1:] if not leads(best, point)]
-    return Fastest(best, close, [point for point in ranked if _rate(point) > _rate(best)])
+    return Fastest(best, close, [point for point in ranked if rate_of(point) > rate_of(best)])
 
 
 def course_of(points: Sequence[Point]) -> Course | None:
@@ -123,12 +130,12 @@ def course_of(points: Sequence[Point]) -> Course | None:
     return Course("rises" if rises else "unclear", peak, None, left_out)
 
 
-def _rate(point: Point) -> float:
+def rate_of(point: Point) -> float:
     return point.metrics.output_tok_per_s or 0
 
 
 def _power(point: Point) -> float:
-    return _rate(point) / (point.metrics.e2e_ms.p50 or math.inf)
+    return rate_of(point) / (point.metrics.e2e_ms.p50 or math.inf)
 
 
 def _error(point: Point, *names: str) -> tuple[float, float]:
@@ -140,7 +147,7 @@ def _error(point: Point, *names: str) -> tuple[float, float]:
 
 
 def _lead(a: Point, b: Point) -> Effect:
-    return combined(math.log(_rate(a) / _rate(b)), _error(a, _RATE), _error(b, _RATE))
+    return combined(math.log(rate_of(a) / rate_of(b)), _error(a, _RATE), _error(b, _RATE))
 
 
 def _gain(a: Point, b: Point) -> Effect:

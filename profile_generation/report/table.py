@@ -12,6 +12,8 @@ from profile_generation.workload.key import name_of
 
 ABSENT = "–"
 GIB = 2**30
+#: The most points that one sentence names.
+MOST_NAMED = 3
 #: The sign before a figure, by the kind of its source.
 _MARKS = {"estimated": "~", "engine": "†"}
 _NUMERIC = re.compile(r"[-+−–±~†≈≥≤]?$|[-+−±~†≈≥≤]?\s?\d[\d,.]*(?![\d,.]*[→\w])")
@@ -161,6 +163,10 @@ def row_name(point: Point, suffix: str = "") -> RowName:
     return name
 
 
-def some(names: Sequence[str], most: int) -> str:
+def some(items: Sequence[str], most: int) -> str:
     """A short list in words, such as `a, b and 5 more`."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def names(points: Sequence[Point]) -> str:
+    return some([label(point) for point in points], MOST_NAMED)

@@ -87,6 +87,14 @@ def test_no_winner_over_an_upper_bound_a_disturbed_search_or_another_shape():
     assert "No winner: b still passed at the upper bound" in verdict(*bounded)
 
 
+def test_a_disturbed_leader_is_not_said_to_be_within_the_noise():
+    notes = verdict(setting("two", 80, 84, gpus=2, host_busy=True), setting("one", 79, 82, gpus=1))
+    assert "No winner: other programs disturbed two, so two cannot be told from one." in notes
+    notes = verdict(setting("two", 80, 84, gpus=2, host_busy=True), setting("one", 39, 42, gpus=1))
+    assert "For each GPU, no winner: other programs disturbed two" in notes
+    assert "No winner: a is within the noise of b" in verdict(setting("a", 80, 84), setting("b", 79, 82))
+
+
 def test_the_most_for_each_gpu_is_named_too():
     notes = verdict(setting("two", 60, 61, gpus=2), setting("one", 40, 41, gpus=1))
     assert "Winner: two." in notes and "For each GPU, one serves the most, by more than the noise." in notes

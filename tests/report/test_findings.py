@@ -144,8 +144,26 @@ def test_a_stall_s_cause_has_its_remedy_and_one_that_was_not_observed_is_never_z
     assert any(stall_remedy(point, "prefill")[1:] in each for each in sentences(run))
 
 
-def test_a_lead_that_a_busy_host_puts_in_doubt_is_not_called_noise(tmp_path):
+@pytest.mark.parametrize("flags", [{}, {"slo": ["tpot.p50<=15ms"]}])
+@pytest.mark.parametrize("code", ["host_busy", "gpu_shared"])
+def test_a_lead_that_other_programs_put_in_doubt_is_not_called_noise(tmp_path, flags, code):
+    run = new_run(tmp_path, **flags)
+    add(run, 8, 10).warnings.append(Notice(code, "…"))
+    add_point(run, [(rounds(10, [10] * 3), None)], concurrency=10, prompt_tokens=64)
+    words = "no winner: other programs disturbed c8 128→128, so c10 64→128 cannot be told from c8 128→128."
+    assert words in headline(run).text and "noise" not in headline(run).text
+
+
+def test_a_course_that_other_programs_hide_is_not_called_noise(tmp_path):
     run = new_run(tmp_path)
-    add(run, 8, 10).warnings.append(Notice("host_busy", "…"))
-    add(run, 10, 10)
-    assert "other programs disturbed the run, so its lead over c8" in headline(run).text
+    for sessions in (1, 2):
+        add(run, sessions, 10).warnings.append(Notice("host_busy", "…"))
+        add_point(run, [(rounds(sessions, [10] * 3), None)], concurrency=sessions, prompt_tokens=64)
+    assert "other programs disturbed c1 128→128, c2 128→128" in of_kind(run, "turn")[0].lines[1]
+
+
+def test_a_point_that_was_stopped_has_not_failed(tmp_path):
+    run = new_run(tmp_path)
+    add_point(run, [(None, None)], status="interrupted", error="the sweep was stopped")
+    (found,) = of_kind(run, "failures")
+    assert (found.tone, found.lead) == ("warning", "1 of 1 points were not measured to their end:")

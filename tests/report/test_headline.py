@@ -6,12 +6,17 @@ from markdown_it import MarkdownIt
 from profile_generation.analysis.capacity import conclude
 from profile_generation.report.comparison import tables
 from profile_generation.report.comparison_headline import comparison_headline
+from profile_generation.report.curves import curves
 from profile_generation.report.headline import headline
+from profile_generation.report.html.load_charts import throughput_charts
 from profile_generation.report.html.tiles import tiles
 from profile_generation.report.markdown import fenced, markdown
 from profile_generation.report.reproduce import recipe
+from profile_generation.report.sections import traffic
 from profile_generation.report.table import ABSENT, Table, tidied
 from profile_generation.settings.config import read_config, settings_of
+from profile_generation.store.schema.inputs import Inputs
+from profile_generation.store.schema.run import Notice
 from tests.report.test_findings import add, rounds
 from tests.support.compared import compared, point, run_of, scaled
 from tests.support.saved_runs import add_point, new_run
@@ -40,6 +45,35 @@ def test_where_every_load_misses_nothing_is_praised(tmp_path):
     answer = headline(run)
     assert (answer.tone, answer.points, tiles(run, answer)) == ("bad", [], [])
     assert answer.text.startswith("none. Even concurrency 1 misses")
+
+
+@pytest.mark.parametrize(("loads", "tone"), [([(1, 10), (4, 20)], "warning"), ([(4, 20)], "bad")])
+def test_a_miss_on_a_busy_host_is_a_doubt(tmp_path, loads, tone):
+    run = within_15_ms(tmp_path, *loads)
+    run.points[-1].warnings.append(Notice("host_busy", "…"))
+    answer = headline(run)
+    assert answer.doubts == answer.restated == ["At c4 128→128, other programs held up the measurement."]
+    assert answer.tone == tone
+
+
+def test_a_load_that_was_never_reached_gets_no_tick(tmp_path):
+    run = within_15_ms(tmp_path, (1, 10))
+    add_point(run, [(rounds(3, [10] * 3), None)], concurrency=256)
+    answer = headline(run)
+    assert (answer.tone, answer.points[0].concurrency) == ("warning", 256)
+    assert answer.doubts == ["At c256 128→128 (only 3 in flight), the load was never fully on."]
+
+
+def test_no_tick_or_full_marker_goes_to_a_load_that_was_not_kept_up(tmp_path):
+    run = new_run(tmp_path, "capacity", slo=["tpot.p50<=15ms"])
+    kept_up, growing, short = (add(run, sessions, 10) for sessions in (1, 2, 4))
+    kept_up.warnings, growing.traffic.queue_growing = [], True
+    short.warnings, short._inputs = [Notice("steady_window_short", "…")], Inputs(command="capacity")
+    table = traffic.tables(run)[-1]
+    assert [row[1] for row in table.rows] == ["pass", "queue grows", "too short"]
+    assert table.tones == {(0, 1): "good", (1, 1): "bad"}
+    (trace,) = throughput_charts(curves(run))[1].traces
+    assert trace["marker"]["color"] == ["--series-0", "--card", "--card"]
 
 
 def test_each_curve_has_its_answer_and_a_point_without_figures_is_a_miss(tmp_path):

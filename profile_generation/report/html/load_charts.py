@@ -9,6 +9,7 @@ from profile_generation.analysis.latency import too_few
 from profile_generation.report.curves import Curve, frontier, load_axis, load_of
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json
+from profile_generation.report.standing import passes, unsustained
 from profile_generation.report.table import at, label
 from profile_generation.store.schema.run import Point
 from profile_generation.store.schema.traffic import Objective
@@ -23,7 +24,7 @@ LATENCIES = {
 }
 _throughput = at("metrics.output_tok_per_s")
 _THROUGHPUT = "output, all users (tokens/s)"
-_HOLLOW = " Hollow markers: failed requests, an incomplete point or a missed objective."
+_HOLLOW = " Hollow markers: failed requests, an incomplete point, or a load that does not pass."
 
 
 def shown_latencies(points: Sequence[Point]) -> list[str]:
@@ -68,15 +69,20 @@ def _objectives(points: list[Point]) -> list[Objective]:
 
 
 def _flawed(point: Point) -> bool:
-    return point.status != "ok" or bool(point.slo and not point.slo.met)
+    return point.status != "ok" or bool(point.slo and not passes(point))
 
 
 def _hover_name(point: Point) -> str:
     words = plot.text(label(point))
     if point.metrics.requests_failed:
         words += f" ({point.metrics.requests_failed} requests failed)"
-    missed = point.slo and not (point.slo.met or point.incomplete)
-    return words + (" (objective missed)" if missed else "")
+    if (
+        point.slo
+        and not point.incomplete
+        and (why := unsustained(point) if point.slo.met else "objective missed")
+    ):
+        words += f" ({why})"
+    return words
 
 
 def _line(
@@ -186,7 +192,9 @@ def _frontier(points: list[Point], speed: Callable[[Point], float | None]) -> Js
     workloads: dict[object, list[tuple[float, float]]] = {}
     for point in points:
         if point.status == "ok" and (x := speed(point)) and (y := _throughput(point)):
-            workloads.setdefault(identity(point, "concurrency", "rate", "varied"), []).append((x, y))
+            workloads.setdefault(identity(point, load_axis(point), "concurrency", "varied"), []).append(
+                (x, y)
+            )
     # A frontier of one point is drawn twice, which the round line ends turn into a dot.
     lines = [[*best, best[-1], (None, None)] for best in map(frontier, workloads.values())]
     return {

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from profile_generation.analysis.capacity import TOO_SHORT, why_missed
 from profile_generation.analysis.ranking import MARGIN, answers, by_shape, in_doubt, too_close
+from profile_generation.report.doubts import DOUBTS, has_warning, tie
 from profile_generation.report.sections.cost import gpu_cell, gpu_notes
+from profile_generation.report.standing import is_disturbed
 from profile_generation.report.table import ABSENT, Column, Table, figure, label, some, titled
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity, answered_load
@@ -16,8 +18,6 @@ from profile_generation.workload.key import PointKey, describe, identity
 
 COLUMNS: list[Column] = []
 _LIMITS = {"queue_growing": "growing queue", **dict.fromkeys(TOO_SHORT, "short probe")}
-#: The warnings that cast doubt on an answer.
-_DOUBTS = ("slo_few_samples", "slo_unmeasured", "prompts_reused", "host_busy", "gpu_shared")
 _NAMED = 4
 
 
@@ -147,16 +147,29 @@ def doubts(run: Run) -> Iterator[str]:
         yield "Searches ran side by side on one host, and shared its CPUs."
 
 
+def deciding(run: Run, capacity: Capacity) -> list[Point]:
+    """The probes on either side of the answer, in each of its repeats."""
+    ends = [end for one in answers(capacity) for end in (one.point, one.missed_point)]
+    return [point for end in ends for point in run.points if point.id == end]
+
+
 def warned(run: Run) -> list[str]:
-    points = {point.id: point for point in run.points}
-    by_code: dict[str, list[Capacity]] = {}
-    for each in run.capacities:
-        decisive = (points.get(end or "") for one in answers(each) for end in (one.point, one.missed_point))
-        for code in {w.code for point in decisive if point for w in point.warnings}.intersection(_DOUBTS):
-            by_code.setdefault(code, []).append(each)
+    probes = [(each, deciding(run, each)) for each in run.capacities]
     return [
-        f"Warning {code} at the answer of {_names(run, which)}." for code, which in sorted(by_code.items())
+        f"At the answer of {_names(run, which)}, {words}."
+        for code, words in DOUBTS.items()
+        if (which := [each for each, points in probes if any(has_warning(point, code) for point in points)])
     ]
+
+
+def _tie(run: Run, leader: Capacity, close: Sequence[Capacity]) -> str:
+    disturbed = [
+        each
+        for each in (leader, *close)
+        if any(one.host_busy for one in answers(each)) or any(map(is_disturbed, deciding(run, each)))
+    ]
+    remedy = "More repeats may tell" if leader.repeats else "--repeat 3 measures the noise"
+    return tie(name_of(run, leader), _names(run, close), _names(run, disturbed), remedy)
 
 
 def verdicts(run: Run) -> list[str]:
@@ -169,7 +182,7 @@ def _verdict(run: Run, group: Sequence[Capacity]) -> Iterator[str]:
     name = name_of(run, leader)
     if doubted := in_doubt(group, leader):
         if all(one.outcome != "unfinished" for each in doubted for one in each.repeats or [each]):
-            yield f"No winner: other programs disturbed {_names(run, doubted)}. Search again on a quiet machine."
+            yield f"No winner: {_tie(run, leader, doubted)}"
         else:
             yield "No winner yet: not every search has finished. Go on with --resume."
         return
@@ -183,12 +196,13 @@ def _verdict(run: Run, group: Sequence[Capacity]) -> Iterator[str]:
         bound = "--max-rate" if leader.rate else "--max-concurrency"
         yield f"No winner: {_names(run, bounded)} still passed at the upper bound. Raise {bound}."
     elif close:
-        remedy = "More repeats may tell" if leader.repeats else "--repeat 3 measures the noise"
-        yield f"No winner: {name} is within the noise of {_names(run, close)}. {remedy}."
+        yield f"No winner: {_tie(run, leader, close)}"
     else:
         yield f"No winner: only {name} loaded."
     known = [each for each in group if answered_load(each)]
     if len({each.gpus for each in known}) > 1 and all(each.gpus_source != "unknown" for each in known):
         leader, close = too_close(group, per_gpu=True)
-        lead = f"within the noise of {_names(run, close)}" if close else "by more than the noise"
-        yield f"For each GPU, {name_of(run, leader)} serves the most, {lead}."
+        if close:
+            yield f"For each GPU, no winner: {_tie(run, leader, close)}"
+        else:
+            yield f"For each GPU, {name_of(run, leader)} serves the most, by more than the noise."

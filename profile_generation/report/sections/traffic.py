@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from profile_generation.report.standing import unsustained
 from profile_generation.report.table import (
     ABSENT,
     Column,
@@ -22,6 +23,8 @@ from profile_generation.store.schema.traffic import Slo, TurnFigures
 
 #: The table of turns shows these first ones, and about so many of the rest.
 _FIRST_TURNS, _MOST_TURNS = 5, 20
+#: A point that is incomplete or too short neither passes nor fails.
+_TONES = {"pass": "good", "fail": "bad", "queue grows": "bad"}
 
 
 def _word(path: str, yes: str, no: str) -> Callable[[Point], str | None]:
@@ -195,12 +198,14 @@ def objective_cells(slo: Slo, metrics: Metrics, incomplete: bool) -> list[str]:
 
 def _objectives(run: Run) -> Table:
     judged = [(point, point.slo) for point in run.points if point.slo]
-    rows = [
-        [row_name(point), *objective_cells(slo, point.metrics, point.incomplete)] for point, slo in judged
-    ]
-    tones = {
-        (row, 1): "good" if slo.met else "bad" for row, (p, slo) in enumerate(judged) if not p.incomplete
-    }
+    rows, tones = [], {}
+    for row, (point, slo) in enumerate(judged):
+        verdict, *cells = objective_cells(slo, point.metrics, point.incomplete)
+        if verdict == "pass":
+            verdict = unsustained(point) or verdict
+        rows.append([row_name(point), verdict, *cells])
+        if verdict in _TONES:
+            tones[row, 1] = _TONES[verdict]
     return Table(
         "Objectives", ["point", *(objective_headers(judged[0][1]) if judged else [])], rows, tones=tones
     )
