@@ -10,6 +10,8 @@ from profile_generation.store.schema.traffic import Capacity, Traffic
 
 #: The warnings of a probe that ended before it could show whether its load passes.
 TOO_SHORT = ("concurrency_not_reached", "steady_window_short")
+#: The failures of a request that are the client's own.
+_OUR_FAILURES = {"client_limit", "client_file", "client_lost", "node_lost"}
 
 
 def why_missed(point: Point) -> str | None:
@@ -21,6 +23,19 @@ def why_missed(point: Point) -> str | None:
     # Each of these means that the probe's load was not really served.
     codes = {notice.code for notice in point.warnings}
     return next((code for code in ("queue_growing", *TOO_SHORT) if code in codes), None)
+
+
+def is_lost(point: Point) -> bool:
+    """Whether a probe failed for a reason other than its load: no engine was there, or a node or the client gave
+    out. Requests that the client could not send only lighten the load, so a miss by the others still counts."""
+    if point.status in ("ok", "interrupted") or (point.status == "pending" and not point.error):
+        return False
+    codes = {notice.code for notice in point.warnings}
+    if (point.repeats and not point.engine) or (point.status == "crashed" and "node_lost" in codes):
+        return True
+    failures, objectives = point.metrics.failures, point.slo.objectives if point.slo else []
+    missed = "queue_growing" in codes or any(each.samples and not each.met for each in objectives)
+    return bool(failures) and failures.keys() <= _OUR_FAILURES and not missed
 
 
 def is_disturbed(point: Point) -> bool:

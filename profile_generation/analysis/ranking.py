@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 
 from msgspec.structs import replace
 
-from profile_generation.analysis.capacity import TOO_SHORT, why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, is_lost, why_missed
 from profile_generation.analysis.search import RATE_RESOLUTION
 from profile_generation.analysis.student_t import t_95
 from profile_generation.store.schema.run import Point
@@ -33,7 +33,7 @@ def ceiling(probes: Sequence[Point]) -> float | None:
     One miss is not enough: a search never goes above it, even where it was bad luck.
     """
     open_loop = [point for point in probes if point.rate or point.replay_speed]
-    loads = [(_load(point), why_missed(point)) for point in open_loop or probes]
+    loads = [(_load(point), why_missed(point)) for point in open_loop or probes if not is_lost(point)]
     passed = max((load for load, why in loads if not why), default=0)
     missed = sorted(load for load, why in loads if why and why not in TOO_SHORT and load > passed)
     return max(missed[1], clearly_above(passed, bool(open_loop))) if len(missed) > 1 else None

@@ -155,7 +155,8 @@ def exit_status(run: Run) -> int:
     if run.command == "capacity":
         if run.capacity and answered_load(run.capacity):
             return 0
-        return 3 if any(point.status == "ok" for point in run.points) else 1
+        finished = all(each.outcome != "unfinished" for each in run.capacities)
+        return 3 if finished and any(point.status == "ok" for point in run.points) else 1
     if any(point.status != "ok" for point in run.points):
         return 1
     return 3 if any(point.slo and not point.slo.met for point in run.points) else 0

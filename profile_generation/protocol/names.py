@@ -147,7 +147,7 @@ WARNINGS = {
     "monitor_died": Caveat("memory figures were lost", "redo the point"),
     "no_limit_assumed": Caveat("a prediction assumes no unseen limit", "measure a higher load"),
     "no_usage": Caveat("the server counted no tokens", "give `--tokenizer`"),
-    "node_lost": Caveat("the point ran again on another node", "check the cluster"),
+    "node_lost": Caveat("a node was lost while it ran the point", "check the cluster"),
     "nodes_differ": Caveat("the nodes are of unlike kinds", "compare only like nodes"),
     "not_installed": Caveat("a dry run's engine is missing", "install it, or give `--python`"),
     "not_predictable": Caveat("the run cannot tell a figure", "measure it"),

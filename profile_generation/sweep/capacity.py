@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from profile_generation.analysis.capacity import TOO_SHORT, conclude, is_disturbed, why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, conclude, is_disturbed, is_lost, why_missed
 from profile_generation.analysis.ranking import ceiling, clearly_above
 from profile_generation.analysis.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate, rounded
 from profile_generation.settings.settings import Settings
@@ -17,25 +17,36 @@ from profile_generation.workload.spec import PointSpec
 _MOST_TRIES = 2
 
 
-def is_settled_miss(point: Point) -> bool:
-    """Whether a saved probe's failure is an answer about its load. A crash or a hang may have had any cause."""
+class _LostTwice(Exception):
+    """A search cannot go on, since it does not know whether this load passes."""
+
+
+def failure_stands(point: Point, before: Point | None) -> bool:
+    """Whether a resume keeps a failed probe. A crash or a hang may have had any cause, so it is measured again.
+
+    A lost probe stays unless the one `before` it was lost too, so that the probes after it keep their places.
+    """
+    if is_lost(point):
+        return not (before and is_lost(before))
     is_whole = point.status in ("partial", "failed") and not point.incomplete
     return point.status == "out_of_memory" or (is_whole and bool(point.metrics.requests_failed))
 
 
 def settled(spec: PointSpec, probes: Probes, measure: Callable[[PointSpec], Point]) -> Point:
     """The probe that decides the load of `spec`, the latest of `probes`. One that was too short to tell is
-    measured again, longer. One that missed on a busy host gets a second chance."""
-    point, had_second_chance = measure(spec), False
+    measured again, longer. One that was lost, or missed on a busy host, gets a second chance."""
+    point, was_lost, had_second_chance = measure(spec), False, False
     while True:
         binding, again = why_missed(point), None
-        if binding in TOO_SHORT:
+        if is_lost(point):
+            again = None if was_lost else probes.again()
+        elif binding in TOO_SHORT:
             again = probes.again(longer=2 if point.traffic and point.traffic.steady else 4)
         elif binding and point.status == "ok" and is_disturbed(point) and not had_second_chance:
             again, had_second_chance = probes.again(), True
         if again is None:
             return point
-        point = measure(again)
+        was_lost, point = is_lost(point), measure(again)
 
 
 def find_answer(
@@ -74,10 +85,20 @@ def _probe_above(
 
 
 def find_capacity(settings: Settings, probes: Probes, measure: Callable[[PointSpec], Point]) -> Capacity:
+    """The answer is unfinished if a load's probe was lost twice in a row."""
+    try:
+        return _search(settings, probes, measure)
+    except _LostTwice:
+        return Capacity()
+
+
+def _search(settings: Settings, probes: Probes, measure: Callable[[PointSpec], Point]) -> Capacity:
     points: list[Point] = []
 
     def passes(spec: PointSpec) -> bool:
         points.append(settled(spec, probes, measure))
+        if is_lost(points[-1]):
+            raise _LostTwice
         return why_missed(points[-1]) is None
 
     def passes_with(concurrency: int) -> bool:

@@ -19,7 +19,7 @@ from profile_generation.settings.variants import Variant
 from profile_generation.store.schema.run import Point
 from profile_generation.store.schema.traffic import Capacity
 from profile_generation.supervise.job import Job
-from profile_generation.sweep.capacity import find_answer, is_settled_miss
+from profile_generation.sweep.capacity import failure_stands, find_answer
 from profile_generation.sweep.sweep import Sweep
 from profile_generation.workload.dataset import Dataset
 from profile_generation.workload.files import read_dataset, tokenizer_source
@@ -130,13 +130,13 @@ class Searches:
         )
         step = next(steps)
         while isinstance(step, PointSpec):
-            spec = search.own(step, len(points))
-            if not (worked and spec.id in saved and is_settled_miss(saved[spec.id])):
+            spec, before = search.own(step, len(points)), points[-1] if points else None
+            if not (worked and spec.id in saved and failure_stands(saved[spec.id], before)):
                 for job in self._sweep.jobs([spec]):
                     self._answer(search, Capacity(), points)
                     yield job
             points.append(point := self._sweep.add(spec))
-            if not (worked or any(each.engine for each in points)):
+            if not worked and all(map(_did_not_load, points)):
                 why = (point.error or point.status).splitlines()[0]
                 step = Capacity(outcome="none", missed_point=point.id, binding=point.status, load_error=why)
                 break
@@ -156,6 +156,10 @@ class Searches:
         run = self._sweep.run
         run.capacities = ranked([merged(answers) for answers in self._answers.values()])
         run.capacity = run.capacities[0]
+
+
+def _did_not_load(probe: Point) -> bool:
+    return not probe.engine and all(notice.code != "node_lost" for notice in probe.warnings)
 
 
 def _setting(capacity: Capacity) -> str:

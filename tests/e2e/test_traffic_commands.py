@@ -208,6 +208,15 @@ def test_a_resumed_search_measures_a_crashed_probe_again_and_goes_on_from_it(tmp
 
 
 @pytest.mark.slow
+def test_a_search_whose_engine_no_longer_loads_has_no_answer(tmp_path):
+    flags = f"capacity m --backend {ENGINES}:StaysDown -pt 4 -ct 2 --slo e2e.p50<=60s --max-concurrency 10"
+    first = measure(tmp_path, *flags.split())
+    assert (first.status, first.run["capacity"]["outcome"]) == (1, "unfinished")
+    assert [point["concurrency"] for point in first.points[-3:]] == [10, 9, 9]
+    assert "c9 4→2 failed, but not from its load" in " ".join(first.stdout.split())
+
+
+@pytest.mark.slow
 def test_a_search_without_an_answer_exits_3(tmp_path):
     done = measure(
         tmp_path,

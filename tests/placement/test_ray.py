@@ -255,7 +255,7 @@ def test_a_point_is_given_up_at_its_second_loss_and_none_waits_for_a_node_that_i
     done = finished(sweep, tmp_path)
 
     assert (done.status, statuses(tmp_path)) == (1, ["crashed"]), done.output
-    assert "lost again" in done.points[0]["error"]
+    assert "lost again" in done.points[0]["error"] and "node_lost" in codes(done.points[0])
     assert [place["node"] for place in notes(tmp_path, "places")] == ["second", "spare"]
 
     sweep = cluster.start(tmp_path, "--resume")

@@ -98,6 +98,22 @@ class CrashesOnce:
             yield 1
 
 
+class StaysDown:
+    """Its worker dies in session 9. It then loads no more."""
+
+    def __init__(self, model, options):
+        if os.path.exists("down"):
+            raise RuntimeError("the GPU has fallen off the bus")
+
+    async def stream_infer(self, request):
+        if request.session == 9:
+            open("down", "w").close()
+            os._exit(1)
+        for _ in range(request.max_new_tokens):
+            await asyncio.sleep(0.02)
+            yield 1
+
+
 class ColdStart:
     """Its first request of each shape is unlike the others: one chunk holds all its tokens."""
 

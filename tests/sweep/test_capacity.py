@@ -2,10 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from profile_generation.analysis.capacity import is_lost
 from profile_generation.analysis.search import RATE_RESOLUTION, highest_concurrency, highest_rate
 from profile_generation.report.sections.capacity import tables
 from profile_generation.settings.variants import Variant
-from profile_generation.store.schema.run import Run
+from profile_generation.store.schema.engine import EngineInfo
+from profile_generation.store.schema.run import Notice, Point, Repeat, Run
+from profile_generation.sweep.capacity import failure_stands
 from profile_generation.workload.probes import Probes
 from profile_generation.workload.spec import rows_of
 from tests.support.simulated_queue import Batch, Queue, search
@@ -129,3 +132,46 @@ def test_a_load_that_passed_and_then_missed_is_named_with_the_answer():
     capacity, _, _, notes = answer_of(Shrinking(24), slo=SLO)
     assert capacity.concurrency == 23 and "missed when measured again: c24." in notes[0]
     assert answer_of(Queue(24), slo=SLO)[3] == []
+
+
+class Failing(Queue):
+    """One request fails in each of the first `times` probes at `load` sessions."""
+
+    def __init__(self, slots, load, cause, times):
+        super().__init__(slots)
+        self.load, self.cause, self.times = load, cause, times
+
+    def measure(self, spec):
+        point = super().measure(spec)
+        if spec.concurrency == self.load and self.times:
+            self.times -= 1
+            point.status, point.metrics.requests_failed, point.metrics.failures = (
+                "partial",
+                1,
+                {self.cause: 1},
+            )
+        return point
+
+
+@pytest.mark.parametrize("cause", ["node_lost", "client_limit", "client_lost", "client_file"])
+def test_a_probe_that_the_client_lost_is_measured_again(cause):
+    assert search(Failing(24, 16, cause, times=1).measure, slo=SLO).concurrency == 24
+
+
+def test_a_second_loss_leaves_no_answer_and_a_resume_repeats_only_that_probe():
+    capacity, points, *_ = answer_of(Failing(24, 16, "client_limit", times=2), slo=SLO)
+    assert (capacity.outcome, capacity.concurrency) == ("unfinished", None)
+    passed, first, second = points.values()
+    assert failure_stands(first, passed) and not failure_stands(second, first)
+
+
+def test_a_servers_failure_is_a_miss_and_so_is_a_late_load_that_the_client_lightened():
+    assert search(Failing(24, 16, "http_503", times=1).measure, slo=SLO).concurrency == 15
+    assert search(Failing(24, 32, "client_limit", times=9).measure, slo=SLO).concurrency == 24
+
+
+def test_a_crash_is_lost_only_with_its_node():
+    point = Point(id="", status="crashed", repeats=[Repeat(index=0, engine=EngineInfo(name="toy"))])
+    assert not is_lost(point)
+    point.warnings.append(Notice("node_lost", ""))
+    assert is_lost(point)

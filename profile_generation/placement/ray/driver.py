@@ -255,6 +255,8 @@ class RayDriver:
             hardware=task.started.hardware if task.started else None,
             placement=task.started.placement if task.started else None,
         )
+        if status == "crashed":  # an engine's own crash arrives as an outcome
+            repeat.warnings.append(Notice("node_lost", "the point was lost with its node."))
         with interrupts.shielded():
             if task.measured:
                 task.measured.repeat.warnings.append(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profile_generation.analysis.capacity import TOO_SHORT, is_disturbed, why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, is_disturbed, is_lost, why_missed
 from profile_generation.analysis.cost import sustained
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.sections.capacities import has_several, replicas_cell, replicas_note, wavering
@@ -58,6 +58,9 @@ def answer(run: Run, capacity: Capacity) -> str:
     if capacity.load_error:
         return "none: the engine did not load"
     if capacity.outcome == "unfinished":
+        last = _point(run, capacity.probes[-1]) if capacity.probes else None
+        if last and is_lost(last):
+            return f"unknown: {label(last)} failed, but not from its load. Mend that, then use --resume"
         return "unknown: the search did not finish. Go on with --resume"
     if (missed := _point(run, capacity.missed_point)) and missed.rate is not None:
         return f"none: even {missed.rate:g} arrivals a second fail"
@@ -115,6 +118,8 @@ def probe_verdict(point: Point) -> str:
     binding = why_missed(point)
     if not binding:
         return f"{label(point)} passes"
+    if is_lost(point):
+        return f"{label(point)} is lost, which says nothing of its load"
     verb = (
         "is too short"
         if binding in TOO_SHORT
