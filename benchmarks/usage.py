@@ -9,8 +9,6 @@ import numpy as np
 import psutil
 
 _PERIOD_S = 0.25
-#: Looking for new processes costs far more than reading the known ones, so it is done every few readings.
-_READINGS_PER_SEARCH = 4
 
 
 def peak_memory_bytes(pid="self"):
@@ -41,11 +39,20 @@ class Usage:
         return *spent, memory_bytes[(times_ns >= start_ns) & (times_ns <= end_ns)].max()
 
     def _sample(self):
-        processes, cpu_s, is_last = [], {}, False
+        processes, seen, cpu_s, is_last = (
+            psutil.Process().children(recursive=True),
+            set(psutil.pids()),
+            {},
+            False,
+        )
         while not is_last:
             is_last = self._stopping.wait(_PERIOD_S)
-            if len(self._rows) % _READINGS_PER_SEARCH == 0:
-                processes = psutil.Process().children(recursive=True)
+            # Only new processes are looked at: a search of all would take a core from the measurement.
+            for pid in sorted(set(psutil.pids()) - seen):
+                seen.add(pid)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if psutil.Process() in (process := psutil.Process(pid)).parents():
+                        processes.append(process)
             memory_bytes = 0
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):

@@ -34,6 +34,9 @@ class Stream:
     ended: Callable[[array[int]], None]
     chunk_ns: array[int] = field(default_factory=lambda: array("q"))
 
+    def sealed(self, plain: bytes) -> bytes:
+        return self.encrypt(plain) if self.encrypt and plain else plain
+
 
 class Pacer:
     def __init__(self) -> None:
@@ -50,7 +53,7 @@ class Pacer:
         """Send `head` at once, and each chunk of the script at its time."""
         start_ns = -(-arrived_ns // _COHORT_NS) * _COHORT_NS
         try:
-            head = stream.encrypt(head) if stream.encrypt and head else head
+            head = stream.sealed(head)
             sent = stream.send(head) if head else 0
         except BlockingIOError:
             sent = 0
@@ -81,29 +84,42 @@ class Pacer:
         yield from sender
 
     def _play(self, cohort: list[Stream], script: Script, start_ns: int) -> _Sender:
-        """The inner loop is the hot path. A stream whose socket does not take a chunk goes on by itself."""
-        sent_ns = sent_after_ns = 0
+        """The inner loop is the hot path. It touches few objects, since under load each is out of the cache.
+
+        A stream whose socket does not take a chunk goes on by itself, and `len` stands in for its `send` here.
+        """
+        yield start_ns + script[0][0]
+        sends, width = [stream.send for stream in cohort], len(cohort)
+        has_tls = any(stream.encrypt for stream in cohort)
+        times_ns = array("q")  # for each chunk, each stream's
         for played, (after_ns, chunk) in enumerate(script, 1):
-            # After a delay it catches up at twice the pace. No engine sends its steps back to back.
-            yield max(start_ns + after_ns, sent_ns + (after_ns - sent_after_ns) // 2)
-            sent_ns, sent_after_ns = monotonic_ns(), after_ns
-            for stream in cohort.copy():
+            sent_ns, data = monotonic_ns(), chunk
+            for at, send in enumerate(sends):
+                if has_tls and send is not len:
+                    try:
+                        data = cohort[at].sealed(chunk)
+                    except OSError:  # the client has broken its TLS
+                        send = sends[at] = len
+                times_ns.append(monotonic_ns())
                 try:
-                    data = stream.encrypt(chunk) if stream.encrypt else chunk
-                    stream.chunk_ns.append(monotonic_ns())
-                    sent = stream.send(data)
+                    sent = send(data)
                 except BlockingIOError:
                     sent = 0
-                except OSError:
-                    cohort.remove(stream)
+                except OSError:  # the client has gone
+                    sends[at] = len
                     continue
                 if sent < len(data):
-                    cohort.remove(stream)
-                    self._advance(self._catch_up(stream, data[sent:], script[played:], start_ns))
-            if not cohort:
-                return
-        for stream in cohort:
-            stream.ended(stream.chunk_ns)
+                    sends[at] = len
+                    cohort[at].chunk_ns += times_ns[at::width]
+                    self._advance(self._catch_up(cohort[at], data[sent:], script[played:], start_ns))
+            if played == len(script) or (sends[0] is len and sends.count(len) == width):
+                break
+            # After a delay it catches up at twice the pace. No engine sends its steps back to back.
+            next_after_ns = script[played][0]
+            yield max(start_ns + next_after_ns, sent_ns + (next_after_ns - after_ns) // 2)
+        for at, stream in enumerate(cohort):
+            if sends[at] is not len:
+                stream.ended(stream.chunk_ns + times_ns[at::width])
 
     def _catch_up(self, stream: Stream, data: bytes, script: Script, start_ns: int) -> _Sender:
         """The script waits until the socket has taken `data`."""
@@ -115,4 +131,7 @@ class Pacer:
                 yield monotonic_ns() + _RETRY_NS
             except OSError:  # the client has gone; its socket is closed when that is read
                 return
-        yield from self._play([stream], script, start_ns)
+        if script:
+            yield from self._play([stream], script, start_ns)
+        else:
+            stream.ended(stream.chunk_ns)
