@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable
+from typing import Protocol
 
 from profile_generation.client.reply import Reply
 from profile_generation.client.sse import MAX_EVENT_BYTES, EventStream
@@ -14,6 +15,12 @@ Piece = tuple[bytes, int, int, int]
 #: Some events' names, their data, and the same three times for each.
 Events = tuple[list[bytes], list[bytes], "array[int]"]
 _ERROR_BODY_BYTES = 1 << 16
+
+
+class WholeEvents(Protocol):
+    """A part of a stream that begins and ends between two events."""
+
+    def events(self) -> Events: ...
 
 
 class Body:
@@ -27,19 +34,18 @@ class Body:
         self._whole = None if status == 200 and is_event_stream else bytearray()
 
     @property
-    def is_between_events(self) -> bool:
-        """Whether whole events could go to the reply directly, with nothing here to catch up on."""
-        return self._whole is None and self._stream.at_rest
+    def is_stream(self) -> bool:
+        return self._whole is None
 
-    def feed(self, pieces: Iterable[Piece], events: Events | None = None) -> int | None:
-        """The hot path. `events` came before the pieces, while `is_between_events`.
-
-        If the reply wants no more, returns the stamp at which it said so.
-        """
+    def feed(self, parts: Iterable[Piece | WholeEvents]) -> int | None:
+        """The hot path. If the reply wants no more, returns the stamp at which it said so."""
         reply, events_in, take_event = self._reply, self._stream.feed, self._reply.take_event
-        if events and (hang_up_ns := self._feed_events(*events)):
-            return hang_up_ns
-        for piece, time_ns, reply.lag_ns, reply.recent_lag_ns in pieces:
+        for part in parts:
+            if not isinstance(part, tuple):
+                if hang_up_ns := self._feed_events(*part.events()):
+                    return hang_up_ns
+                continue
+            piece, time_ns, reply.lag_ns, reply.recent_lag_ns = part
             if self._whole is not None:
                 piece = self._keep(self._whole, piece, time_ns)
             for name, data in events_in(piece):
@@ -52,7 +58,7 @@ class Body:
         self._stream.begun = True
         for index, data in enumerate(datas):
             if may_be_run and reply.is_answering:
-                if reply.take_run(datas[index:], stamps[3 * index :: 3]):
+                if reply.take_run(datas[index:], stamps[3 * index :]):
                     break
                 may_be_run = False
             time_ns, reply.lag_ns, reply.recent_lag_ns = stamps[3 * index : 3 * index + 3]

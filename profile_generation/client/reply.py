@@ -113,14 +113,14 @@ class Reply:
         self._take(chunk, time_ns)
         return self._tokens >= self._token_limit and (self.record.check_cancel() or self._is_runaway())
 
-    def take_run(self, events: list[bytes], times_ns: array[int]) -> bool:
+    def take_run(self, events: list[bytes], stamps: array[int]) -> bool:
         """Take unnamed events at once, with the same result as `take_event`, if each is one ordinary token.
 
-        Returns False, and changes nothing, if any is not. The reply must be `is_answering`.
+        Returns False, and changes nothing, if any is not. The reply must be `is_answering`. `stamps` has each
+        event's time and its two lags.
         """
         count, tokens = len(events), self._tokens
-        is_apart = times_ns[0] != self._last_ns and len(set(times_ns)) == count
-        if not is_apart or tokens + count >= self._token_limit or not (run := decode_run(events)):
+        if tokens + count >= self._token_limit or not (run := decode_run(events)):
             return False
         text, usages = run
         totals = range(tokens + 1, tokens + count + 1) if self.running_totals else ()
@@ -130,8 +130,13 @@ class Reply:
             self.text.append(text)
         if usages:
             self.usage = usages[-1]
-        self.record.times_ns += times_ns
-        self.events, self._tokens, self._last_ns = self.events + count, tokens + count, times_ns[-1]
+        times_ns = stamps[::3]
+        if times_ns[0] != self._last_ns and len(set(times_ns)) == count:
+            self.record.times_ns += times_ns
+            self.events, self._tokens, self._last_ns = self.events + count, tokens + count, times_ns[-1]
+        else:
+            for time_ns, self.lag_ns, self.recent_lag_ns in zip(times_ns, stamps[1::3], stamps[2::3]):
+                self.add_tokens(1, time_ns)
         return True
 
     def end_stream(self) -> None:

@@ -74,7 +74,9 @@ class HttpSessions:
         if self._scheduler.open_loop:
             self._await_arrival(self._scheduler.arrivals())
             self._loop.every(_RESERVE_PERIOD_NS, self._reserve)
-        self._loop.every(round(self.silence.period_s * 1e9), lambda: self.silence.look(monotonic_ns()))
+        # The watch sees only tokens that have been parsed, so they wait no longer than its period.
+        period_ns = self._loop.crowd_wait_ns = round(self.silence.period_s * 1e9)
+        self._loop.every(period_ns, lambda: self.silence.look(monotonic_ns()))
         self._pool.watch(self._work.stall_timeout_s)
         thresholds = gc.get_threshold()
         gc.set_threshold(thresholds[0] + _OBJECTS_A_SESSION * len(self._scheduler.sessions))

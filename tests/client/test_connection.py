@@ -21,7 +21,7 @@ from profile_generation.client.transport import connection, inbox
 from profile_generation.client.transport.build_reader import build
 from profile_generation.client.transport.clock import Clock
 from profile_generation.client.transport.connection import Connection, Exchange
-from profile_generation.client.transport.loop import Loop
+from profile_generation.client.transport.loop import _BATCH, READ, Loop
 from profile_generation.protocol.failures import RequestError
 from profile_generation.protocol.recorder import RequestRecord
 from tests.support.scripted_server import DONE, delta, event, text, usage
@@ -143,6 +143,10 @@ class Line(contextlib.ExitStack):
     def conclude(self, _, error, __):
         self.errors.append(error)
 
+    def deliver(self, data):
+        self.far.sendall(data) if data else self.far.shutdown(socket.SHUT_WR)
+        assert select.select([self.near], [], [], 60)[0]
+
     def receive(self, reads, parse_before=()):
         """Each arrives after the one before was read, and then the far end closes."""
         waiting = [*reads, b""]
@@ -152,9 +156,7 @@ class Line(contextlib.ExitStack):
                 if len(self.sends_ns) in parse_before:
                     self.loop.backlog.append(self.connection.parse_all)
                 self.sends_ns.append(time.monotonic_ns())
-                data = waiting.pop(0)
-                self.far.sendall(data) if data else self.far.shutdown(socket.SHUT_WR)
-                assert select.select([self.near], [], [], 60)[0]
+                self.deliver(waiting.pop(0))
             elif not self.errors:
                 self.loop.call_at(0, lambda: None)
             return self.errors
@@ -185,6 +187,8 @@ def reader(request, tmp_path_factory):
 @example([HEAD, chunk(text()), b"1", chunk(text()), LAST_CHUNK], {2})
 @example([HEAD, b"%x\r\n" % len(chunk(text())), chunk(text()), b"\r\n", chunk(DONE), LAST_CHUNK], {1})
 @example([HEAD, chunk(b"event: error\n"), chunk(text()), LAST_CHUNK], {1})
+@example([HEAD, chunk(text()[:9]), chunk(text()), chunk(text()), chunk(DONE), LAST_CHUNK], set())
+@example([HEAD.replace(b"200", b"503"), chunk(text()), LAST_CHUNK], set())
 @example([HEAD, chunk(text()), chunk(b"\xef\xbb\xbf" + text()), chunk(DONE), LAST_CHUNK], set())
 def test_every_response_reads_as_if_parsed_at_once(reader, reads, parse_before):
     with Line() as line:
@@ -195,11 +199,11 @@ def test_every_response_reads_as_if_parsed_at_once(reader, reads, parse_before):
 @pytest.mark.parametrize("content", EVENTS)
 def test_only_the_compiled_reader_spares_the_parser_an_ordinary_event(reader, content, monkeypatch):
     parsed, feed = [], Body.feed
-    monkeypatch.setattr(Body, "feed", lambda body, *both: parsed.extend(both[0]) or feed(body, *both))
+    monkeypatch.setattr(Body, "feed", lambda body, parts: parsed.extend(parts) or feed(body, parts))
     with Line() as line:
         error, read_numbers, *_ = line.receive([HEAD, *[chunk(content)] * 40, chunk(DONE) + LAST_CHUNK])
     assert (error, read_numbers, line.reply.record.facts["reads"]) == (None, list(range(2, 42)), 42)
-    assert len(parsed) < 20 if reader == "compiled" else len(parsed) == 41
+    assert sum(isinstance(part, tuple) for part in parsed) == (1 if reader == "compiled" else 41)
 
 
 @pytest.mark.parametrize("api", STREAMS)
@@ -236,14 +240,46 @@ def test_the_session_is_free_before_the_last_events_are_decoded(reader):
     assert (line.tokens_when_freed, line.reply.record.tokens) == ([0], 1)
 
 
-def test_a_bare_head_waits_behind_the_sends_until_another_read_comes(reader):
+def test_only_a_reply_s_end_is_parsed_ahead_of_the_sends(reader):
     with Line() as line:
         timers = []
         line.loop.call_at = lambda *timer: timers.append(timer)
-        for data in [HEAD, *[chunk(text())] * 5]:
-            line.far.sendall(data)
-            assert select.select([line.near], [], [], 60)[0]
+        for data in [HEAD, *[chunk(text())] * 5, chunk(DONE) + LAST_CHUNK]:
+            line.deliver(data)
             line.connection._read()
-            assert (len(timers), len(line.loop.backlog)) == (data != HEAD, 1)
-        line.loop.deferred.pop()()
-    assert (line.loop.backlog_bytes, line.reply.record.tokens) == (0, 5)
+            assert (len(timers), len(line.loop.backlog)) == (data.endswith(LAST_CHUNK), 1)
+        timers[0][1]()
+        assert line.tokens_when_freed == [0]
+
+
+@pytest.mark.parametrize("reader", ["compiled"], indirect=True)
+def test_a_loop_that_is_behind_reads_a_first_token_out_of_turn_but_no_later_one(reader):
+    with Line() as line:
+
+        def read_while_behind(data):
+            """Returns whether it was read, though the batch of ready sockets is full of others."""
+            line.deliver(data)
+            deadline_s = time.monotonic() + (60 if len(is_read) < 3 else 0.02)
+            while (is_waiting := select.select([line.near], [], [], 0)[0]) and time.monotonic() < deadline_s:
+                line.loop._fill_inboxes([(line.far.fileno(), READ)] * _BATCH)
+            return not is_waiting
+
+        is_read = []
+        for data in [HEAD, chunk(delta(role="assistant")), chunk(text()), chunk(text())]:
+            is_read.append(read_while_behind(data))
+    assert is_read == [True, True, True, False]
+
+
+def test_a_connection_that_is_closed_leaves_nothing_for_the_next_with_its_number(reader):
+    with Line() as line:
+        for data in [HEAD, chunk(text())]:
+            line.deliver(data)
+            for _ in (
+                line.loop._fill_inboxes([(fd := line.near.fileno(), READ)]) if line.loop.inboxes else [0]
+            ):
+                line.connection._read()
+        assert line.loop.backlog_bytes
+        line.connection.close()
+        line.loop.run(lambda: True)
+        assert line.loop.backlog_bytes == 0
+        assert reader == "python" or line.loop._fill_inboxes([(fd, READ)]) == [(fd, READ)]

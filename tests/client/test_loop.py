@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from profile_generation.client.transport import loop as loop_module
 from profile_generation.client.transport.clock import Clock
 from profile_generation.client.transport.loop import READ, Loop
 
@@ -56,18 +57,18 @@ def test_reading_waits_for_a_parser_that_is_far_behind(loop, ends, queue):
     waiting_bytes = []
 
     def parse():
-        loop.backlog_bytes -= 4 << 20
+        loop.backlog_bytes -= 16 << 20
         time.sleep(0.002)
 
     def flood():
         waiting_bytes.append(loop.backlog_bytes)
         getattr(loop, queue).extend([parse] * 3)
-        loop.backlog_bytes += 12 << 20
+        loop.backlog_bytes += 48 << 20
 
     far.send(b"never taken, so always ready")
     loop.watch(near.fileno(), READ, flood)
     loop.run(lambda: len(waiting_bytes) == 10)
-    assert (max(waiting_bytes), loop.backlog_bytes) == (16 << 20, 0)
+    assert (max(waiting_bytes), loop.backlog_bytes) == (64 << 20, 0)
 
 
 def test_memory_that_only_a_timer_frees_does_not_hold_the_loop(loop):
@@ -75,7 +76,7 @@ def test_memory_that_only_a_timer_frees_does_not_hold_the_loop(loop):
         loop.deferred.append(wait_for_more)
 
     wait_for_more()
-    loop.backlog_bytes = 32 << 20
+    loop.backlog_bytes = 128 << 20
     loop.call_at(time.monotonic_ns() + 5_000_000, lambda: setattr(loop, "backlog_bytes", 0))
     loop.run(lambda: not loop.backlog_bytes)
     assert loop.deferred == [wait_for_more]
@@ -87,3 +88,12 @@ def test_a_pause_of_this_process_is_noted_as_lag_though_no_read_was_late(loop):
     loop.call_at(time.monotonic_ns() + 30_000_000, lambda: over.append(True))
     loop.run(lambda: over, lambda name, _, value: noted.append((name, value)))
     assert max(value for name, value in noted if name == "client_lag_ms") >= 60
+
+
+def test_with_a_crowd_each_sweep_takes_its_share_of_what_is_deferred_oldest_first(loop, ends, monkeypatch):
+    monkeypatch.setattr(loop_module, "_CROWD", 1)
+    loop.watch(ends[0].fileno(), READ, None)
+    loop.deferred += range(40)
+    loop.crowd_wait_ns = 400_000_000
+    loop._sweep_regularly()
+    assert (list(loop.backlog), loop.deferred) == (list(range(10)), list(range(10, 40)))

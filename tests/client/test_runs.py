@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -48,8 +49,11 @@ def outcome(batches, asked, name):
     body = Body(reply, 200, True)
     try:
         for batch in filter(None, batches):
-            stamps = array("q", [each for time_ns, _ in batch for each in (time_ns, 7, 9)])
-            if end := body.feed([], ([name] * len(batch), [data for _, data in batch], stamps)):
+            stamps = array(
+                "q", [each for time_ns, _ in batch for each in (time_ns, 7 + time_ns, 90 + time_ns)]
+            )
+            events = [name] * len(batch), [data for _, data in batch], stamps
+            if end := body.feed([SimpleNamespace(events=lambda events=events: events)]):
                 break
     except RequestError as error:
         end = str(error)
@@ -65,7 +69,7 @@ def outcome(batches, asked, name):
 @settings(max_examples=300)
 @given(
     st.lists(
-        st.tuples(st.sampled_from([1] * 15 + [0]), rarely(ODD_CHOICES), rarely(ODD_CHUNKS)),
+        st.tuples(st.sampled_from([1] * 5 + [0]), rarely(ODD_CHOICES), rarely(ODD_CHUNKS)),
         min_size=3,
         max_size=9,
     ),

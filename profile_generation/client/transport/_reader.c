@@ -1,8 +1,8 @@
 /* The optional compiled reader: it reads the ordinary middle of a stream without entering Python.
  *
- * A plain read has a sound kernel stamp, and holds only whole HTTP chunks of whole events, each one `data: `
- * line after an optional `event: ` line. It leaves the HTTP and event parsers as it found them, so they need
- * not see it. Plain reads gather in their connection's inbox, and every other read is handed back untouched.
+ * A plain read has a sound kernel stamp, and looks like whole HTTP chunks of whole events, each one `data: `
+ * line after an optional `event: ` line. Between two events it would leave the HTTP and event parsers as it found
+ * them, so they need not see it. Plain reads gather in their socket's inbox, and every other read is handed back.
  * Nothing here knows what an event means. _reader.pyi describes the functions.
  */
 #define Py_LIMITED_API 0x030A0000
@@ -10,30 +10,55 @@
 #include <Python.h>
 
 #include <errno.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <time.h>
 
-/* An inbox is a bytearray: a Head, then for each event an Entry followed by its name and data, then spare room. */
 typedef long long Nanoseconds;
-typedef struct {
-    Nanoseconds latest_ns, worst_lag_ns;
-    long long kept_bytes, reads;
-} Head;
+/* An inbox keeps an Entry for each read, followed by the read's bytes. */
 typedef struct {
     Nanoseconds time_ns, lag_ns, recent_lag_ns;
 } Stamp;
 typedef struct {
     Stamp stamp;
-    unsigned name_bytes, data_bytes;
+    long long size;
 } Entry;
+typedef struct {
+    char *kept;
+    Py_ssize_t used, room;
+    Nanoseconds latest_ns, worst_lag_ns;
+    /* `early_reads` is how many more reads may hold the first token. */
+    int reads, early_reads, is_open;
+} Inbox;
+/* The inboxes lie side by side in the order of their sockets' numbers. With thousands of streams, most of a read's
+ * cost is in fetching memory, so it touches no Python object. */
+typedef struct {
+    Inbox *by_fd;
+    int count;
+    Nanoseconds favour_after_ns;
+} Inboxes;
+/* One call's reading. */
+typedef struct {
+    Nanoseconds offset_ns, lag_ns;
+    Py_ssize_t kept_bytes;
+    PyObject *unusual;
+} Turn;
 typedef struct {
     const char *start, *end;
 } Span;
 #define SIZE(type) ((Py_ssize_t)sizeof(type))
 #define READ_BYTES (1 << 16)
+/* A stream may open with an event that has no token. */
+#define EARLY_READS 2
 
 static Nanoseconds in_ns(struct timespec time) { return time.tv_sec * 1000000000LL + time.tv_nsec; }
+
+static Nanoseconds now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return in_ns(now);
+}
 
 /* If the next line of `rest` begins with `prefix`, moves past it and puts the remainder of it in `value`. */
 static int take_line(Span *rest, const char *prefix, Span *value) {
@@ -64,6 +89,23 @@ static int take_chunk(Span *rest, Span *body) {
     return 1;
 }
 
+/* If the read has another event, moves past it. `body` is what is left of the current chunk. */
+static int take_event(Span *rest, Span *body, Span *name, Span *data) {
+    if (body->start == body->end && !take_chunk(rest, body)) return 0;
+    Span after = *body, blank;
+    *name = (Span){after.start, after.start};
+    take_line(&after, "event: ", name);
+    if (!take_line(&after, "data: ", data) || !take_line(&after, "", &blank) || blank.start != blank.end) return 0;
+    *body = after;
+    return 1;
+}
+
+static int is_plain(Span rest) {
+    Span body = {NULL, NULL}, name, data;
+    while (take_event(&rest, &body, &name, &data)) {}
+    return rest.start == rest.end && body.start == body.end;
+}
+
 /* Appends `item` and gives it up. Returns -1 with an exception set if that fails, or if `item` is NULL. */
 static int append_new(PyObject *list, PyObject *item) {
     int status = item ? PyList_Append(list, item) : -1;
@@ -71,40 +113,89 @@ static int append_new(PyObject *list, PyObject *item) {
     return status;
 }
 
-/* Writes the entries of a read's events to `out`. Returns their size, or 0 if the read is not plain. */
-static Py_ssize_t write_entries(Span rest, Stamp stamp, char *out) {
-    char *at = out;
-    for (Span body, data, blank; rest.start < rest.end;) {
-        if (!take_chunk(&rest, &body)) return 0;
-        while (body.start < body.end) {
-            Span name = {body.start, body.start};
-            take_line(&body, "event: ", &name);
-            if (!take_line(&body, "data: ", &data) || !take_line(&body, "", &blank) || blank.start != blank.end)
-                return 0;
-            Entry entry = {stamp, name.end - name.start, data.end - data.start};
-            at = mempcpy(at, &entry, sizeof entry);
-            at = mempcpy(at, name.start, entry.name_bytes);
-            at = mempcpy(at, data.start, entry.data_bytes);
-        }
-    }
-    return at - out;
+static void free_inboxes(PyObject *capsule) {
+    Inboxes *all = PyCapsule_GetPointer(capsule, "inboxes");
+    for (int fd = 0; fd < all->count; fd++) free(all->by_fd[fd].kept);
+    free(all->by_fd);
+    free(all);
 }
 
-static int read_head(PyObject *inbox, Head *head) {
-    if (PyByteArray_Check(inbox) && PyByteArray_Size(inbox) >= SIZE(Head)) {
-        memcpy(head, PyByteArray_AsString(inbox), sizeof *head);
-        if (head->kept_bytes >= 0 && head->kept_bytes <= PyByteArray_Size(inbox) - SIZE(Head)) return 0;
-    }
-    PyErr_SetString(PyExc_TypeError, "an inbox is a bytearray that begins with a head");
-    return -1;
+static PyObject *new_inboxes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    Inboxes *all = calloc(1, sizeof *all);
+    return all ? PyCapsule_New(all, "inboxes", free_inboxes) : PyErr_NoMemory();
 }
 
-/* Reads once. Returns the bytes by which the inbox grew, or -1 on an exception. */
-static Py_ssize_t read_one(int fd, PyObject *inbox, Nanoseconds offset_ns, Nanoseconds *lag_ns, PyObject *unusual) {
-    /* The interpreter lock is held throughout. An event's framing has at least 8 bytes, and its Entry has 32. */
-    static char bytes[READ_BYTES], entries[4 * READ_BYTES];
-    Head head;
-    if (read_head(inbox, &head) < 0) return -1;
+/* A socket's inbox, which is made if need be. Returns NULL with an exception set if that fails. */
+static Inbox *find_inbox(PyObject *capsule, int fd) {
+    Inboxes *all = PyCapsule_GetPointer(capsule, "inboxes");
+    if (!all) return NULL;
+    if (fd < 0 || fd >= INT_MAX / 2) return (Inbox *)PyErr_Format(PyExc_ValueError, "%d is no socket's number", fd);
+    if (fd >= all->count) {
+        int count = 2 * fd + 1;
+        Inbox *by_fd = realloc(all->by_fd, count * sizeof *by_fd);
+        if (!by_fd) return (Inbox *)PyErr_NoMemory();
+        memset(by_fd + all->count, 0, (count - all->count) * sizeof *by_fd);
+        all->by_fd = by_fd;
+        all->count = count;
+    }
+    return &all->by_fd[fd];
+}
+
+static PyObject *open_inbox(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    int fd;
+    Nanoseconds latest_ns;
+    Inbox *inbox = PyArg_ParseTuple(arguments, "OiL", &capsule, &fd, &latest_ns) ? find_inbox(capsule, fd) : NULL;
+    if (!inbox) return NULL;
+    inbox->is_open = 1;
+    inbox->latest_ns = latest_ns;
+    inbox->early_reads = EARLY_READS;
+    Py_RETURN_NONE;
+}
+
+static PyObject *empty_inbox(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    int fd, stays_open;
+    Inbox *inbox = PyArg_ParseTuple(arguments, "Oip", &capsule, &fd, &stays_open) ? find_inbox(capsule, fd) : NULL;
+    if (!inbox) return NULL;
+    inbox->is_open &= stays_open;
+    if (!inbox->reads) Py_RETURN_NONE;
+    PyObject *found =
+        Py_BuildValue("y#LLi", inbox->kept, inbox->used, inbox->latest_ns, inbox->worst_lag_ns, inbox->reads);
+    if (inbox->room > READ_BYTES) { /* lest one burst hold its memory for ever */
+        free(inbox->kept);
+        inbox->kept = NULL;
+        inbox->room = 0;
+    }
+    inbox->used = inbox->worst_lag_ns = inbox->reads = 0;
+    return found;
+}
+
+static int keep(Inbox *inbox, Entry entry, const char *bytes, Turn *turn) {
+    Py_ssize_t added = SIZE(Entry) + entry.size;
+    if (inbox->used + added > inbox->room) {
+        Py_ssize_t room = 2 * (inbox->used + added);
+        char *kept = realloc(inbox->kept, room);
+        if (!kept) return PyErr_NoMemory(), -1;
+        inbox->kept = kept;
+        inbox->room = room;
+    }
+    memcpy(mempcpy(inbox->kept + inbox->used, &entry, sizeof entry), bytes, entry.size);
+    inbox->used += added;
+    inbox->reads++;
+    inbox->early_reads -= inbox->early_reads > 0;
+    inbox->latest_ns = entry.stamp.time_ns;
+    if (entry.stamp.lag_ns > inbox->worst_lag_ns) inbox->worst_lag_ns = entry.stamp.lag_ns;
+    turn->kept_bytes += added;
+    turn->lag_ns = entry.stamp.recent_lag_ns;
+    return 0;
+}
+
+/* Reads once. A read that is handed back closes the inbox. Returns -1 on an exception. */
+static int read_one(int fd, Inbox *inbox, Turn *turn) {
+    static char bytes[READ_BYTES]; /* The interpreter lock is held throughout. */
+    for (Py_ssize_t at = inbox->used; at < inbox->room && at < inbox->used + 320; at += 64)
+        __builtin_prefetch(inbox->kept + at, 1);
     union {
         struct cmsghdr aligned;
         char room[64];
@@ -114,88 +205,96 @@ static Py_ssize_t read_one(int fd, PyObject *inbox, Nanoseconds offset_ns, Nanos
         .msg_iov = &vector, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
     Py_ssize_t size = recvmsg(fd, &message, MSG_DONTWAIT);
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
-    if (size <= 0) return append_new(unusual, Py_BuildValue("i(y[]iO)", fd, "", 0, Py_None));
 
-    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-    struct timespec stamp, now;
-    if (!header || header->cmsg_len != CMSG_LEN(sizeof stamp))
-        return append_new(unusual, Py_BuildValue("i(y#[]iO)", fd, bytes, size, 0, Py_None));
+    struct cmsghdr *header = size > 0 ? CMSG_FIRSTHDR(&message) : NULL;
+    struct timespec stamp;
+    if (!header || header->cmsg_len != CMSG_LEN(sizeof stamp)) {
+        inbox->is_open = 0;
+        return append_new(turn->unusual, Py_BuildValue("i(y#[]iO)", fd, bytes, size > 0 ? size : 0, 0, Py_None));
+    }
     memcpy(&stamp, CMSG_DATA(header), sizeof stamp);
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    Nanoseconds time_ns = in_ns(stamp) - offset_ns, own_lag_ns = in_ns(now) - time_ns;
-    Stamp times = {time_ns, own_lag_ns, own_lag_ns > *lag_ns ? own_lag_ns : *lag_ns};
-    Py_ssize_t added = write_entries((Span){bytes, bytes + size}, times, entries);
-    if (time_ns < head.latest_ns || own_lag_ns < 0 || !added)
-        return append_new(unusual, Py_BuildValue("i(y#[(iiy#)]iO)", fd, bytes, size, header->cmsg_level,
-                                                 header->cmsg_type, (const char *)&stamp,
-                                                 (Py_ssize_t)sizeof stamp, 0, Py_None));
+    Nanoseconds time_ns = in_ns(stamp) - turn->offset_ns, lag_ns = now_ns() - time_ns;
+    if (time_ns >= inbox->latest_ns && lag_ns >= 0 && is_plain((Span){bytes, bytes + size}))
+        return keep(inbox, (Entry){{time_ns, lag_ns, lag_ns > turn->lag_ns ? lag_ns : turn->lag_ns}, size}, bytes, turn);
+    inbox->is_open = 0;
+    return append_new(turn->unusual, Py_BuildValue("i(y#[(iiy#)]iO)", fd, bytes, size, header->cmsg_level,
+                                                   header->cmsg_type, (const char *)&stamp, SIZE(stamp), 0, Py_None));
+}
 
-    *lag_ns = times.recent_lag_ns;
-    Py_ssize_t used = SIZE(Head) + head.kept_bytes;
-    /* Growing by a read at a time would copy the inbox for nearly every read. */
-    if (used + added > PyByteArray_Size(inbox) && PyByteArray_Resize(inbox, 2 * (used + added)) < 0) return -1;
-    head = (Head){time_ns, own_lag_ns > head.worst_lag_ns ? own_lag_ns : head.worst_lag_ns, head.kept_bytes + added,
-                  head.reads + 1};
-    char *kept = PyByteArray_AsString(inbox);
-    memcpy(kept, &head, sizeof head);
-    memcpy(kept + used, entries, added);
-    return added;
+/* Reads out of turn the sockets that may have a first token, which a second chunk would rob of its stamp. */
+static int favour_early(Inboxes *all, Turn *turn) {
+    Nanoseconds began_ns = now_ns();
+    if (began_ns < all->favour_after_ns || !all->count) return 0;
+    struct pollfd *early = malloc(all->count * sizeof *early);
+    if (!early) return PyErr_NoMemory(), -1;
+    int count = 0, status = 0;
+    for (int fd = 0; fd < all->count; fd++)
+        if (all->by_fd[fd].is_open && all->by_fd[fd].early_reads) early[count++] = (struct pollfd){fd, POLLIN, 0};
+    poll(early, count, 0);
+    /* Thousands may be queued at the server, so looking gets a tenth of the time at most. */
+    all->favour_after_ns = began_ns + 10 * (now_ns() - began_ns);
+    for (struct pollfd *each = early; each < early + count && !status; each++)
+        if (each->revents) status = read_one(each->fd, &all->by_fd[each->fd], turn);
+    free(early);
+    return status;
 }
 
 static PyObject *read_ready(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *ready, *inboxes, *others, *unusual;
-    Nanoseconds offset_ns, lag_ns;
-    Py_ssize_t kept_bytes = 0;
-    if (!PyArg_ParseTuple(arguments, "O!O!LLO!O!", &PyList_Type, &ready, &PyDict_Type, &inboxes, &offset_ns, &lag_ns,
-                          &PyList_Type, &others, &PyList_Type, &unusual))
+    PyObject *capsule, *ready, *others;
+    Turn turn = {0};
+    int is_behind;
+    if (!PyArg_ParseTuple(arguments, "OO!pLLO!O!", &capsule, &PyList_Type, &ready, &is_behind, &turn.offset_ns,
+                          &turn.lag_ns, &PyList_Type, &others, &PyList_Type, &turn.unusual))
         return NULL;
+    Inboxes *all = PyCapsule_GetPointer(capsule, "inboxes");
+    if (!all) return NULL;
     for (Py_ssize_t index = 0; index < PyList_Size(ready); index++) {
         PyObject *pair = PyList_GetItem(ready, index), *key = PyTuple_GetItem(pair, 0);
-        PyObject *inbox = key ? PyDict_GetItemWithError(inboxes, key) : NULL;
-        if (!inbox) {
-            if (PyErr_Occurred() || PyList_Append(others, pair) < 0) return NULL;
-            continue;
-        }
-        long fd = PyLong_AsLong(key);
-        if (PyErr_Occurred()) return NULL;
-        Py_ssize_t added = read_one((int)fd, inbox, offset_ns, &lag_ns, unusual);
-        if (added < 0) return NULL;
-        kept_bytes += added;
+        long fd = key ? PyLong_AsLong(key) : -1;
+        if (fd < 0 && PyErr_Occurred()) return NULL;
+        int is_ours = fd >= 0 && fd < all->count && all->by_fd[fd].is_open;
+        if ((is_ours ? read_one((int)fd, &all->by_fd[fd], &turn) : PyList_Append(others, pair)) < 0) return NULL;
     }
-    return Py_BuildValue("nL", kept_bytes, lag_ns);
+    if (is_behind && favour_early(all, &turn) < 0) return NULL;
+    return Py_BuildValue("nL", turn.kept_bytes, turn.lag_ns);
 }
 
-/* Appends an inbox's events to three columns. */
-static int fill_columns(PyObject *inbox, PyObject *names, PyObject *datas, PyObject *stamps) {
-    Head head;
-    if (read_head(inbox, &head) < 0) return -1;
-    if (PyByteArray_Resize(stamps, head.kept_bytes) < 0) return -1; /* more than enough */
-    const char *at = PyByteArray_AsString(inbox) + sizeof head, *end = at + head.kept_bytes;
-    char *stamp = PyByteArray_AsString(stamps);
-    for (Entry entry; end - at >= SIZE(Entry); at += entry.name_bytes + entry.data_bytes) {
-        memcpy(&entry, at, sizeof entry);
-        at += sizeof entry;
-        if ((long long)entry.name_bytes + entry.data_bytes > end - at) {
-            PyErr_SetString(PyExc_ValueError, "the inbox is damaged");
-            return -1;
+/* Appends the events of an inbox's reads to three columns. */
+static int fill_columns(Span kept, PyObject *names, PyObject *datas, PyObject *stamps) {
+    Py_ssize_t used = 0, room = 0;
+    for (Entry entry; kept.end - kept.start >= SIZE(Entry); kept.start += entry.size) {
+        memcpy(&entry, kept.start, sizeof entry);
+        kept.start += sizeof entry;
+        if (entry.size < 0 || entry.size > kept.end - kept.start)
+            return PyErr_SetString(PyExc_ValueError, "these are not an inbox's reads"), -1;
+        Span rest = {kept.start, kept.start + entry.size}, body = {NULL, NULL}, name, data;
+        while (take_event(&rest, &body, &name, &data)) {
+            if (used == room && PyByteArray_Resize(stamps, room = 2 * room + 64 * SIZE(Stamp)) < 0) return -1;
+            memcpy(PyByteArray_AsString(stamps) + used, &entry.stamp, sizeof entry.stamp);
+            used += sizeof entry.stamp;
+            if (append_new(names, PyBytes_FromStringAndSize(name.start, name.end - name.start)) < 0 ||
+                append_new(datas, PyBytes_FromStringAndSize(data.start, data.end - data.start)) < 0)
+                return -1;
         }
-        stamp = mempcpy(stamp, &entry.stamp, sizeof entry.stamp);
-        if (append_new(names, PyBytes_FromStringAndSize(at, entry.name_bytes)) < 0 ||
-            append_new(datas, PyBytes_FromStringAndSize(at + entry.name_bytes, entry.data_bytes)) < 0)
-            return -1;
     }
-    return PyByteArray_Resize(stamps, stamp - PyByteArray_AsString(stamps));
+    return PyByteArray_Resize(stamps, used);
 }
 
-static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *inbox) {
+static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *kept) {
+    char *start;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(kept, &start, &size) < 0) return NULL;
     PyObject *found = Py_BuildValue("[][]N", PyByteArray_FromStringAndSize(NULL, 0));
-    if (found &&
-        fill_columns(inbox, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), PyTuple_GetItem(found, 2)) < 0)
+    if (found && fill_columns((Span){start, start + size}, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1),
+                              PyTuple_GetItem(found, 2)) < 0)
         Py_CLEAR(found);
     return found;
 }
 
 static PyMethodDef functions[] = {
+    {"new_inboxes", new_inboxes, METH_NOARGS, NULL},
+    {"open_inbox", open_inbox, METH_VARARGS, NULL},
+    {"empty_inbox", empty_inbox, METH_VARARGS, NULL},
     {"read_ready", read_ready, METH_VARARGS, NULL},
     {"unpack", unpack, METH_O, NULL},
     {NULL, NULL, 0, NULL},

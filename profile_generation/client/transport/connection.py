@@ -1,23 +1,22 @@
-"""One open connection: it sends a request, undoes the framing of what is read, and hands the body to a `Reply`.
+"""One open connection: it sends a request, decides when its reads are parsed, and ends the exchange.
 
-Framing is undone some time after the reads, for several at once, and that alone finds a reply's end.
-So the session's next request goes out before the last events are decoded.
+Framing is undone some time after the reads, for several at once. The session's next request goes out as soon as
+that has found the end, before the last events are decoded.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic_ns
 from typing import Any, Protocol
 
-import httptools
-
-from profile_generation.client.body import Body, Piece
+from profile_generation.client.body import Piece
 from profile_generation.client.reply import Reply
 from profile_generation.client.transport.dial import Dial
-from profile_generation.client.transport.inbox import Inbox
+from profile_generation.client.transport.framing import Framing
+from profile_generation.client.transport.inbox import PlainReads
 from profile_generation.client.transport.loop import READ, Loop
 from profile_generation.client.transport.reads import Reads
 from profile_generation.client.transport.upload import SLICE_BYTES, Message, Uploader
@@ -73,38 +72,27 @@ class Connection:
         #: It was idle before this exchange, so the server may have been closing it as the request went out.
         self.was_idle = False
         self._reads = Reads(loop, dial)
-        #: The stamp of the last send or parsed read.
-        self.last_ns = self._reads.latest_ns
+        self._framing = Framing(self._reads.can_compile)
+        self._framing.last_ns = self._reads.latest_ns
         self.connect_ms = (self.last_ns - dial.began_ns) / 1e6
         self._loop, self._owner, self._socket, self._tls = loop, owner, dial.socket, dial.tls
         self._uploader: Uploader | None = None
         self._is_deferred = self._may_defer = False
-        self._unframed: list[bytes] = []
-        # httptools finds its callbacks by name. This one costs no call into Python.
-        self.on_body = self._unframed.append
-        if self._reads.can_compile:
-            self.on_chunk_header = partial(setattr, self, "_between_chunks", False)
-            self.on_chunk_complete = partial(setattr, self, "_between_chunks", True)
-        self._parser = httptools.HttpResponseParser(self)
-        self._reset()
+        self._give_up_ns = 0
         loop.watch(self._socket.fileno(), READ, self._read)
 
-    def _reset(self) -> None:
-        self._read_count = self._reads.unstamped = self._lag_ns = self._give_up_ns = 0
-        self._complete = self._keep_alive = self._is_event_stream = self._has_length = False
-        self._encoding = b""
-        #: The body is chunked, and the last thing parsed was the head or a chunk's end.
-        self._between_chunks = False
-        self._body: Body | None = None
+    @property
+    def last_ns(self) -> int:
+        """The stamp of the last send or parsed read."""
+        return self._framing.last_ns
 
     def send(self, exchange: Exchange) -> None:
-        self.exchange = exchange
-        self._reset()
-        # Where we are the ones to hang up, each event must be seen as it comes.
-        self._may_defer = exchange.reply.record.cancel_after_tokens is None and not self._owner.leaves_open
         message, record = exchange.message, exchange.reply.record
+        self.exchange, self._give_up_ns = exchange, 0
+        # Where we are the ones to hang up, each event must be seen as it comes.
+        self._may_defer = record.cancel_after_tokens is None and not self._owner.leaves_open
         if not isinstance(message, bytes) or len(message) > SLICE_BYTES:
-            self.last_ns = self._reads.latest_ns = record.sent_ns = monotonic_ns()
+            self._begin(exchange.reply, monotonic_ns())
             return self._upload(record, message)
         data, send = self._tls.encrypt(message) if self._tls else message, self._socket.send
         sent_ns = monotonic_ns()
@@ -112,9 +100,16 @@ class Connection:
             sent = send(data)
         except OSError:
             sent = 0  # the next read says why
-        self.last_ns = self._reads.latest_ns = record.sent_ns = sent_ns
+        self._begin(exchange.reply, sent_ns)
         if sent < len(data):
             self._upload(record, b"", data[sent:])
+        else:
+            self._open_inbox()
+
+    def _begin(self, reply: Reply, sent_ns: int) -> None:
+        self._reads.unstamped = 0
+        self._reads.latest_ns = reply.record.sent_ns = sent_ns
+        self._framing.begin(reply, sent_ns)
 
     def _upload(self, record: RequestRecord, message: Message, rest: bytes = b"") -> None:
         self._uploader = Uploader(self._loop, self._socket, self._tls, record, self._read, self.finish)
@@ -131,15 +126,16 @@ class Connection:
             return
         if not self._is_deferred:  # whatever else is planned, a sweep can then free the memory
             self._defer()
-        if self._may_defer and self._body and data.endswith(_MID_STREAM):
-            return
-        reads_with_head = 0 if self._body else len(reads.pieces)
-        if not data or data.endswith(_LAST_CHUNK) or (reads_with_head == 1 and not data.endswith(_HEAD_END)):
-            loop.call_at(reads.latest_ns, self.parse_all)  # the session's next request waits for the end
-        elif reads_with_head == 2:
-            loop.call_at(0, self.parse_all)  # until the head is parsed, each read costs a call into Python
-        elif reads_with_head < 2:
+        if not data or data.endswith(_LAST_CHUNK):  # the session's next request waits for the end
+            return loop.call_at(reads.latest_ns, self.parse_all)
+        self._open_inbox()
+        if self._framing.body or len(reads.pieces) > 1:
+            if not (self._may_defer and data.endswith(_MID_STREAM)):
+                loop.backlog.append(self.parse_all)
+        elif data.endswith(_HEAD_END):
             loop.backlog.append(self.parse_all)
+        else:  # this may be a whole reply
+            loop.call_at(reads.latest_ns, self.parse_all)
 
     def catch_up(self) -> None:
         """Read and parse out of turn. That may end the exchange."""
@@ -155,87 +151,59 @@ class Connection:
         self.parse_all()
 
     def parse_all(self) -> None:
-        kept, reads, size_bytes = self._reads.take()
-        if kept:
-            self.last_ns, lag_ns, _, count = kept.head()
-            self._read_count, self._lag_ns = self._read_count + count, max(self._lag_ns, lag_ns)
+        if not (self._reads.pieces or self._reads.has_inbox):
+            return
+        reads, size_bytes = self._reads.take()
         exchange, rest = self.exchange, iter(reads)
-        if exchange and (kept or (reads and reads[0][1] >= self.last_ns)):
-            pieces = self._unframe(rest) if reads else []
-            if self._complete:
-                self._end_early(exchange, pieces, kept, size_bytes)
-            elif self._feed(exchange, pieces, kept):
-                if self._reads.fault:
-                    self._closed_by_server()
-                elif reads and reads[-1][0].endswith(b"\n"):  # so no part of a chunk's size has come
-                    self._open_inbox()
+        if exchange and reads and (isinstance(reads[0], PlainReads) or reads[0][1] >= self.last_ns):
+            pieces: list[Piece | PlainReads] = []
+            self._framing.unframe(rest, pieces)
+            if self._framing.is_complete:
+                self._end_early(exchange, pieces, size_bytes)
+            elif self._feed(exchange, pieces) and self._framing.fault:
+                self._closed_by_server()
         # Bytes that no request asked for are a farewell, such as a 408.
         if self.is_open and next(rest, None):
             self._closed_by_server()
-        if self._reads.inbox and not self._is_deferred:
+        if self._reads.has_inbox and not self._is_deferred:
             self._defer()
 
     def _open_inbox(self) -> None:
-        """Leave the reading to the compiled reader, if we are between two chunks and two events."""
-        is_ordinary = self._may_defer and not (self._is_sending or self._encoding)
-        if is_ordinary and self._between_chunks and self._body and self._body.is_between_events:
+        """Leave the reading to the compiled reader, if parsing can wait."""
+        if self._reads.can_compile and self._may_defer and not self._is_sending:
             self._reads.open_inbox()
+            if not self._is_deferred:
+                self._defer()
 
-    def _unframe(self, reads: Iterator[Piece]) -> list[Piece]:
-        """The body's pieces in these reads, up to the end of the message or the connection, or a fault."""
-        pieces: list[Piece] = []
-        feed, unframed = self._parser.feed_data, self._unframed
-        for data, time_ns, lag_ns, recent_lag_ns in reads:
-            if not data:
-                self._reads.fault = self._reads.fault or EOFError()
-                break
-            self.last_ns = time_ns
-            self._read_count += 1
-            if lag_ns > self._lag_ns:
-                self._lag_ns = lag_ns
-            try:
-                feed(data)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-                self._reads.fault, self._complete = error, False
-                break
-            for piece in unframed:
-                pieces.append((piece, time_ns, lag_ns, recent_lag_ns))
-            unframed.clear()
-            if self._complete:
-                break
-        return pieces
-
-    def _feed(self, exchange: Exchange, pieces: list[Piece], kept: Inbox | None) -> bool:
+    def _feed(self, exchange: Exchange, pieces: list[Piece | PlainReads]) -> bool:
         """Decode a part of the reply. Returns whether the exchange goes on."""
         reply, counted = exchange.reply, exchange.reply.events
         try:
-            if pieces and self._encoding:
+            if pieces and self._framing.is_compressed:
                 raise RequestError("bad_response", "the reply is compressed, though we asked that it not be")
-            hang_up_ns = self._body.feed(pieces, kept.events() if kept else None) if self._body else None
+            hang_up_ns = self._framing.body.feed(pieces) if self._framing.body else None
         except RequestError as error:
             self.finish(error)
             return False
         if hang_up_ns:
-            self.last_ns = hang_up_ns
+            self._framing.last_ns = hang_up_ns
             self.finish(None)
             return False
         if reply.finish_reason or reply.done:
             self._limit_wait(exchange, is_still_streaming=reply.events > counted)
         return True
 
-    def _end_early(
-        self, exchange: Exchange, pieces: list[Piece], kept: Inbox | None, size_bytes: int
-    ) -> None:
+    def _end_early(self, exchange: Exchange, pieces: list[Piece | PlainReads], size_bytes: int) -> None:
         """The message is complete. Free its session now, and decode what is left when there is time."""
         self._owner.leaves_open = False
-        body, end_ns, loop = self._body, self.last_ns, self._loop
-        if not exchange.freed or not self._may_defer or self._encoding or not body:
-            return self.end(complete=True) if self._feed(exchange, pieces, kept) else None
+        body, end_ns, loop = self._framing.body, self.last_ns, self._loop
+        if not exchange.freed or not self._may_defer or self._framing.is_compressed or not body:
+            return self.end(complete=True) if self._feed(exchange, pieces) else None
 
         def decode() -> None:
             loop.backlog_bytes -= size_bytes + _EXCHANGE_BYTES
             try:
-                if not body.feed(pieces, kept.events() if kept else None):
+                if not body.feed(pieces):
                     body.end(end_ns, complete=True)
             except RequestError as error:
                 self._owner.conclude(exchange, error, end_ns)
@@ -269,44 +237,23 @@ class Connection:
         self.exchange.reply.record.facts["left_open"] = 1
         self.end(complete=False)
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        name = name.lower()
-        if name == b"content-type":
-            self._is_event_stream = b"event-stream" in value.lower()
-        elif name in (b"content-length", b"transfer-encoding"):
-            self._has_length = True
-            self._between_chunks = self._reads.can_compile and value.lower() == b"chunked"
-        elif name == b"content-encoding" and value.lower() != b"identity":
-            self._encoding = value
-        elif name.startswith(b"retry-after") and self.exchange and self._parser.get_status_code() >= 400:
-            self.exchange.reply.take_retry_after(name, value)
-
-    def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if self.exchange and status >= 200:
-            self._body = Body(self.exchange.reply, status, self._is_event_stream)
-            self._keep_alive = self._parser.should_keep_alive()
-
-    def on_message_complete(self) -> None:
-        self._complete = self._parser.get_status_code() >= 200
-
     def _closed_by_server(self) -> None:
-        exchange, fault = self.exchange, self._reads.fault
+        exchange, fault = self.exchange, self._reads.fault or self._framing.fault
         if exchange and fault and not isinstance(fault, EOFError):
             self.finish(RequestError("bad_response", f"the reply is not valid HTTP or TLS: {fault}"))
-        elif exchange is None or not self._read_count:
+        elif exchange is None or not self._framing.reads:
             self.close()
             self._owner.lost(self, exchange)
-        elif not self._body:
+        elif not self._framing.body:
             self.finish(RequestError("bad_response", "the connection closed within the reply's headers"))
         else:
-            self.end(complete=not self._has_length)
+            self.end(complete=not self._framing.has_length)
 
     def end(self, complete: bool) -> None:
         """No more of the reply will be read."""
-        assert self._body is not None
+        assert self._framing.body is not None
         try:
-            self._body.end(self.last_ns, complete)
+            self._framing.body.end(self.last_ns, complete)
         except RequestError as error:
             self.finish(error)
         else:
@@ -320,11 +267,14 @@ class Connection:
         exchange, self.exchange = self.exchange, None
         assert exchange is not None
         exchange.reply.record.facts.update(
-            reads=self._read_count, unstamped_reads=self._reads.unstamped, client_lag_ms=self._lag_ns / 1e6
+            reads=self._framing.reads,
+            unstamped_reads=self._reads.unstamped,
+            client_lag_ms=self._framing.worst_lag_ns / 1e6,
         )
         self.replies += 1
         self._may_defer = False
-        if not (self._complete and self._keep_alive) or self._is_sending:
+        self._close_inbox()
+        if not (self._framing.is_complete and self._framing.keeps_alive) or self._is_sending:
             self.close()
         self._uploader = None
         self._owner.release(self)
@@ -333,5 +283,10 @@ class Connection:
     def close(self) -> None:
         if self.is_open:
             self.is_open, self.exchange, self._uploader = False, None, None
+            self._close_inbox()
             self._loop.forget(self._socket.fileno())
             self._socket.close()
+
+    def _close_inbox(self) -> None:
+        if self._reads.has_inbox:
+            self._reads.empty_inbox(stays_open=False)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import struct
 from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from profile_generation.client.body import Events
+from profile_generation.client.body import Events, Piece
 
 try:
     from profile_generation.client.transport import _reader
@@ -15,21 +17,26 @@ try:
 except ImportError:
     compiled = None
 
-_HEAD = struct.Struct("qqqq")
+_ENTRY = struct.Struct("qqqq")
 
 
-class Inbox(bytearray):
-    """Where the compiled reader keeps one connection's plain reads. `_reader.c` says what those are."""
+@dataclass(slots=True)
+class PlainReads:
+    """Some reads in a row from one socket's inbox. `_reader.c` says what makes a read plain."""
 
-    __slots__ = ()
-
-    def __init__(self, latest_ns: int) -> None:
-        super().__init__(_HEAD.pack(latest_ns, 0, 0, 0))
-
-    def head(self) -> tuple[int, int, int, int]:
-        """The stamp of the last read, the reads' worst lag, the bytes kept, and the number of reads."""
-        return _HEAD.unpack_from(self)
+    kept: bytes
+    last_ns: int
+    worst_lag_ns: int
+    count: int
 
     def events(self) -> Events:
-        names, datas, stamps = compiled.unpack(self)
+        names, datas, stamps = compiled.unpack(self.kept)
         return names, datas, array("q", stamps)
+
+    def one_by_one(self) -> Iterator[Piece]:
+        """The reads as Python would have made them."""
+        end = 0
+        for _ in range(self.count):
+            time_ns, lag_ns, recent_lag_ns, size = _ENTRY.unpack_from(self.kept, end)
+            end += _ENTRY.size + size
+            yield self.kept[end - size : end], time_ns, lag_ns, recent_lag_ns

@@ -1,7 +1,7 @@
 """Sockets and timers on one thread. asyncio would cost several times as much a chunk, and drop the stamps.
 
 A chunk loses its stamp when the next one arrives before it is read. So reading comes first, then timers, and
-parsing takes the time that is left. Most parsing also waits for a periodic sweep, which finds several reads on
+parsing takes the time that is left. Most parsing also waits for a periodic sweep, which finds many reads on
 each connection: one connection's objects are then fetched into the processor's cache once for all of them.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import select
 from collections import deque
 from collections.abc import Callable
@@ -22,9 +23,8 @@ READ, WRITE = select.POLLIN, select.POLLOUT  # epoll's numbers are the same
 #: Sockets that are read in a row, and how long the other work may then take.
 _BATCH, _SLICE_NS = 256, 1_000_000
 #: Reading waits while more than this is unparsed.
-_BACKLOG_BYTES = 16 << 20
-#: The time between two sweeps: with few sockets, and with a crowd.
-_SWEEP_PERIODS_NS = 100_000_000, 500_000_000
+_BACKLOG_BYTES = 64 << 20
+_SWEEP_PERIOD_NS = 100_000_000
 #: With a crowd of sockets, the loop naps that long after a read before it waits on them again. Waking it for
 #: every chunk costs more than the read does, and the kernel's stamps are the same either way.
 _CROWD, _NAP_NS = 256, 250_000
@@ -52,8 +52,12 @@ class Loop:
         self.backlog_bytes = 0
         #: Parsing that joins the backlog at the next sweep. Its memory counts in `backlog_bytes`.
         self.deferred: list[Callable[[], None]] = []
-        #: The sockets that the compiled reader reads. It calls their handlers with any read that is not plain.
-        self.inboxes: dict[int, inbox.Inbox] = {}
+        #: With a crowd of sockets, a sweep takes only the oldest part of that, so that each waits about this long.
+        self.crowd_wait_ns = 1_000_000_000
+        #: What the compiled reader keeps, if we have one. It hands any read that is not plain to the socket's handler.
+        self.inboxes: object = (
+            inbox.compiled.new_inboxes() if inbox.compiled and clock.kernel_stamps else None
+        )
         self._handlers: dict[int, Callable[..., None]] = {}
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
         self._order = itertools.count()
@@ -65,7 +69,6 @@ class Loop:
         self._handlers[fd] = handler
 
     def forget(self, fd: int) -> None:
-        self.inboxes.pop(fd, None)
         if self._handlers.pop(fd, None):
             self._poller.unregister(fd)
 
@@ -91,7 +94,7 @@ class Loop:
         self.lag_ns = self._away_ns = 0
         now_ns = monotonic_ns()
         self.every(_LAG_WINDOW_NS, lambda: self._note_lag(note))
-        self.check_at(monotonic_ns() + _SWEEP_PERIODS_NS[0], self._sweep_regularly)
+        self.check_at(monotonic_ns() + _SWEEP_PERIOD_NS, self._sweep_regularly)
         while not finished():
             timeout_ns = 0 if backlog or len(ready) >= _BATCH else timers[0][0] - monotonic_ns()
             if ready and timeout_ns > 0 and len(handlers) >= _CROWD and self.clock.kernel_stamps:
@@ -103,7 +106,7 @@ class Loop:
                 self._away_ns = now_ns - before_ns
             if stepped_ns := step_ns(now_ns):
                 note("clock_step_ms", now_ns, stepped_ns / 1e6)
-            for fd, _ in self._fill_inboxes(ready) if self.inboxes else ready:
+            for fd, _ in self._fill_inboxes(ready) if ready and self.inboxes else ready:
                 if handler := handlers.get(fd):
                     handler()
             if has_read_all := len(ready) < _BATCH:
@@ -121,11 +124,11 @@ class Loop:
         self.clock.close()
 
     def _fill_inboxes(self, ready: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        """Read the ready sockets that have an inbox. Returns the others."""
+        """Read the ready sockets whose inbox is open. Returns the others."""
         others: list[tuple[int, int]] = []
         unusual: list[tuple[int, Any]] = []
         kept_bytes, self.lag_ns = inbox.compiled.read_ready(
-            ready, self.inboxes, self.clock.offset_ns, self.lag_ns, others, unusual
+            self.inboxes, ready, len(ready) >= _BATCH, self.clock.offset_ns, self.lag_ns, others, unusual
         )
         self.backlog_bytes += kept_bytes
         for fd, received in unusual:
@@ -149,13 +152,13 @@ class Loop:
                 backlog.popleft()()
 
     def _sweep_regularly(self) -> None:
-        self._sweep()
-        period_ns = _SWEEP_PERIODS_NS[len(self._handlers) >= _CROWD]
-        self.check_at(monotonic_ns() + period_ns, self._sweep_regularly)
+        self._sweep(_SWEEP_PERIOD_NS / self.crowd_wait_ns if len(self._handlers) >= _CROWD else 1)
+        self.check_at(monotonic_ns() + _SWEEP_PERIOD_NS, self._sweep_regularly)
 
-    def _sweep(self) -> None:
-        self.backlog += self.deferred
-        self.deferred.clear()
+    def _sweep(self, share: float = 1) -> None:
+        count = math.ceil(share * len(self.deferred))
+        self.backlog += self.deferred[:count]
+        del self.deferred[:count]
 
     def _wait(self, timeout_ns: int) -> list[tuple[int, int]]:
         epoll = self._epoll

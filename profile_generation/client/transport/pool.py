@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections import deque
+from collections import OrderedDict, deque
 from time import monotonic_ns
 
 from profile_generation.client.transport.connection import Connection, Exchange
@@ -35,7 +35,7 @@ class Pool:
         self.loop = loop
         self._endpoint, self._address = endpoint, address
         #: Idle connections, oldest first: a server with a thread for each serves them in that order.
-        self._idle: dict[Connection, None] = {}
+        self._idle: OrderedDict[Connection, None] = OrderedDict()
         self._busy: set[Connection] = set()
         self._dials: set[Dial] = set()
         self._waiting: deque[Exchange] = deque()

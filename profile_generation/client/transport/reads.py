@@ -21,21 +21,21 @@ class Reads:
     """Reads come from Python, or from the compiled reader while it has an inbox. They count in the loop's backlog."""
 
     __slots__ = (
-        "_bytes", "_fd", "_loop", "_socket", "_tls", "can_compile", "fault", "inbox", "latest_ns", "pieces", "unstamped",
+        "_bytes", "_fd", "_loop", "_socket", "_tls", "can_compile", "fault", "has_inbox", "latest_ns", "pieces", "unstamped",
     )  # fmt: skip
 
     def __init__(self, loop: Loop, dial: Dial) -> None:
         self._loop, self._socket, self._tls, self._fd = loop, dial.socket, dial.tls, dial.socket.fileno()
-        self.can_compile = bool(inbox.compiled and not self._tls and loop.clock.kernel_stamps)
-        #: Python's reads, decrypted. One without bytes is the end of the connection.
-        self.pieces: list[Piece] = []
-        #: The compiled reader's reads, which came before those. It goes on only while there are no pieces.
-        self.inbox: inbox.Inbox | None = None
+        self.can_compile = bool(loop.inboxes and not self._tls)
+        #: The reads in order, decrypted. One without bytes is the end of the connection.
+        self.pieces: list[Piece | inbox.PlainReads] = []
+        #: The compiled reader may hold reads that came after those.
+        self.has_inbox = False
         #: The stamp of the last send or read. No later read can be earlier.
         self.latest_ns = monotonic_ns()
         #: How many reads had to do without the kernel's stamp.
         self.unstamped = self._bytes = 0
-        #: Why nothing more can be read, if so.
+        #: The fault in TLS that ended the connection, if any.
         self.fault: Exception | None = None
 
     def read(self, received: Any, is_timed: bool) -> bytes | None:
@@ -44,8 +44,8 @@ class Reads:
         `received` is a read that the compiled reader has made and handed back.
         """
         loop = self._loop
-        if self.inbox is not None and loop.inboxes.pop(self._fd, None) is not None:
-            self.latest_ns = self.inbox.head()[0]
+        if self.has_inbox:
+            self.empty_inbox(stays_open=False)
         try:
             data, control, _, _ = received or self._socket.recvmsg(_READ_BYTES, _STAMP_BYTES)
         except BlockingIOError:
@@ -87,22 +87,23 @@ class Reads:
 
     def open_inbox(self) -> None:
         """Leave the reading to the compiled reader, until it meets a read that is not plain."""
-        self.inbox = self._loop.inboxes[self._fd] = inbox.Inbox(self.latest_ns)
+        self.has_inbox = True
+        inbox.compiled.open_inbox(self._loop.inboxes, self._fd, self.latest_ns)
 
-    def take(self) -> tuple[inbox.Inbox | None, list[Piece], int]:
-        """Remove and return the compiled reader's reads, if it has any, then Python's, and the memory of both."""
-        kept, pieces, size_bytes = self.inbox, self.pieces, self._bytes
+    def empty_inbox(self, stays_open: bool) -> None:
+        self.has_inbox = stays_open
+        if found := inbox.compiled.empty_inbox(self._loop.inboxes, self._fd, stays_open):
+            self.pieces.append(plain := inbox.PlainReads(*found))
+            self.latest_ns, self._bytes = plain.last_ns, self._bytes + len(plain.kept)
+
+    def take(self) -> tuple[list[Piece | inbox.PlainReads], int]:
+        """Remove and return all reads, and their memory."""
+        if self.has_inbox:
+            self.empty_inbox(stays_open=True)
+        pieces, size_bytes = self.pieces, self._bytes
         self.pieces, self._bytes = [], 0
-        if kept is not None:
-            latest_ns, _, kept_bytes, _ = kept.head()
-            if self._loop.inboxes.get(self._fd) is not kept:
-                self.inbox = None
-            elif kept_bytes:
-                self.latest_ns = latest_ns
-                self.open_inbox()
-            kept, size_bytes = kept if kept_bytes else None, size_bytes + kept_bytes
         self._loop.backlog_bytes -= size_bytes
-        return kept, pieces, size_bytes
+        return pieces, size_bytes
 
     def _restamp(self, wall_ns: int, now_ns: int) -> int:
         placed_ns = self._loop.clock.place(wall_ns, self.latest_ns, now_ns)
