@@ -58,7 +58,8 @@ def test_a_miss_on_a_busy_host_is_a_doubt(tmp_path, loads, tone):
 
 def test_a_load_that_was_never_reached_gets_no_tick(tmp_path):
     run = within_15_ms(tmp_path, (1, 10))
-    add_point(run, [(rounds(3, [10] * 3), None)], concurrency=256)
+    unfilled = add_point(run, [(rounds(3, [10] * 3), None)], concurrency=256)
+    unfilled.warnings.append(Notice("concurrency_not_reached", "…"))
     answer = headline(run)
     assert (answer.tone, answer.points[0].concurrency) == ("warning", 256)
     assert answer.doubts == ["At c256 128→128 (only 3 in flight), the load was never fully on."]
