@@ -67,7 +67,7 @@ def by_polars(columns, name, weights=None):
 @pytest.mark.parametrize("library", [by_pandas, by_polars])
 def test_the_columns_give_the_reported_percentiles(library, folder):
     compared = set()
-    for point in (point for path in (folder, *RELEASED) for point in load_run(path).points):
+    for path, point in ((each, point) for each in (folder, *RELEASED) for point in load_run(each).points):
         requests, chunks = point.requests(), point.chunks()
         samples = {name: (requests, name) for name in ("ttft_ms", "tpot_ms", "e2e_ms", "first_answer_ms")}
         samples |= {"chunk_gap_ms": (chunks, "chunk_gap_ms"), "itl_ms": (chunks, "itl_ms", "tokens")}
@@ -78,8 +78,11 @@ def test_the_columns_give_the_reported_percentiles(library, folder):
                 continue
             count, quantile = library(*column)
             assert count == reported.count
+            # Polars rounds in another order than numpy, and so did the release that saved the other runs.
+            rounding = 0 if library is by_pandas and path is folder else 1e-13
             for percent in (50, 75, 90, 95, 99):
-                assert quantile(percent / 100) == pytest.approx(getattr(reported, f"p{percent}"), rel=1e-13)
+                expected = getattr(reported, f"p{percent}")
+                assert quantile(percent / 100) == pytest.approx(expected, rel=rounding, abs=0)
             compared.add(name)
     assert compared == set(samples)
 

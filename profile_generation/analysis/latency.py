@@ -121,9 +121,10 @@ def too_few(distribution: Distribution, percent: float) -> bool:
 
 
 def _percentile_of_sorted(values: Floats, percent: float) -> float:
-    below, share = divmod((len(values) - 1) * percent / 100, 1)
+    """Rounds as numpy does, step for step, so that numpy and pandas give the same bits."""
+    below, share = divmod((len(values) - 1) * (percent / 100), 1)
     low, high = values[int(below)], values[min(int(below) + 1, len(values) - 1)]
-    return float(low + (high - low) * share)
+    return float(low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share))
 
 
 #: The samples behind each distribution of `Metrics`.

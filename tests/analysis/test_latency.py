@@ -73,9 +73,9 @@ def test_percentiles_are_linear_and_leave_out_missing_values():
 
 
 @given(st.lists(st.floats(0, 1e6), min_size=1))
-def test_percentiles_are_numpys(values):
+def test_percentiles_are_numpys_to_the_last_bit(values):
     found = distribution(np.array(values))
-    assert [found.p50, found.p75, found.p90, found.p95, found.p99] == pytest.approx(
+    assert [found.p50, found.p75, found.p90, found.p95, found.p99] == list(
         np.percentile(values, [50, 75, 90, 95, 99])
     )
 
