@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
     found = answer(saved, question)
     for block in blocks(found):
         if isinstance(block, str):
-            say(block)
+            say(block, hang=2)
         else:
             print_tables([block])
     if outputs:

@@ -1,8 +1,7 @@
-"""A prediction for the terminal, in 80 columns. Every figure says that it is predicted."""
+"""A prediction for the terminal. Every figure says that it is predicted."""
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -14,16 +13,15 @@ from profile_generation.predict.outcome import FIGURES
 from profile_generation.predict.prediction import Estimate
 from profile_generation.predict.question import Question
 from profile_generation.predict.variants import LIMITS, PredictedPoint, variant_key
+from profile_generation.protocol.names import WARNINGS
 from profile_generation.report.console import folded_command
 from profile_generation.report.model_words import model_sentences
 from profile_generation.report.sections.cost import gpu_notes
 from profile_generation.report.table import ABSENT, Table, figure, some
 from profile_generation.settings.objectives import Limit
-from profile_generation.store.schema.run import Notice
 from profile_generation.workload.key import PointKey, describe
 from profile_generation.workload.replay import summary
 
-WIDTH = 80
 _HEADERS = ("TTFT p50\nms", "TTFT p95\nms", "TPOT p50\nms", "E2E p50\nms", "output\ntok/s")
 _BINDING = {
     "queue_growing": "the queue would grow",
@@ -36,9 +34,9 @@ def blocks(answer: Answer) -> Iterator[str | Table]:
     """Texts and tables in their order. The capacity comes last, where the eye rests."""
     question, run = answer.question, answer.run
     simulated = " The run itself was simulated." if any(point.simulated for point in run.points) else ""
-    yield _wrapped(f"Predicted, not measured: {run.settings.get('model') or 'the run'}.{simulated}")
+    yield f"Predicted, not measured: {run.settings.get('model') or 'the run'}.{simulated}"
     if question.settings.dataset:
-        yield _wrapped(summary(question.dataset, question.settings.dataset, 1))
+        yield summary(question.dataset, question.settings.dataset, 1)
     for each in answer.variants:
         name = describe(each.variant.key)
         named = f", {name}" if name else ""
@@ -48,7 +46,7 @@ def blocks(answer: Answer) -> Iterator[str | Table]:
             if question.limits and question.names_loads:
                 yield _objectives(f"Predicted against the objectives{named}", each.points, question.limits)
     if warnings := _warnings([point for each in answer.variants for point in each.all_points]):
-        yield "\n" + "\n".join(_wrapped(line, "", "  ") for line in warnings)
+        yield "\n".join(["", *warnings])
     yield from map(_advice, answer.advice)
     for each in answer.variants:
         for found in each.capacities:
@@ -57,13 +55,8 @@ def blocks(answer: Answer) -> Iterator[str | Table]:
             yield _section(title, _capacity(found, question))
 
 
-def _wrapped(text: str, first: str = "", later: str = "") -> str:
-    lines = textwrap.wrap(text, WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False)
-    return "\n".join(lines)
-
-
 def _section(title: str, sentences: Sequence[str]) -> str:
-    return "\n".join(["", _wrapped(title), *(_wrapped(each, "  ", "    ") for each in sentences)])
+    return "\n".join(["", title, *(f"  {each}" for each in sentences)])
 
 
 def _load(key: PointKey) -> str:
@@ -114,7 +107,7 @@ def _figures(title: str, answer: VariantAnswer, question: Question) -> Table:
     for limit, words in LIMITS.items():
         if held := [_load(each.key) for each in answer.all_points if limit in each.prediction.limits_reached]:
             notes.append(f"The {words} keeps requests waiting at {some(held, 4)}.")
-    return Table(_wrapped(title), ["point", *_HEADERS], rows, [*map(_wrapped, notes)])
+    return Table(title, ["point", *_HEADERS], rows, notes)
 
 
 def _objectives(title: str, points: list[PredictedPoint], limits: list[Limit]) -> Table:
@@ -129,18 +122,21 @@ def _objectives(title: str, points: list[PredictedPoint], limits: list[Limit]) -
         return [_load(point.key), str(limit), _value(found), _band(found), likely]
 
     rows = [row(point, limit) for point in points for limit in limits]
-    return Table(_wrapped(title), ["point", "objective", "ms", "90% band", ""], rows)
+    return Table(title, ["point", "objective", "ms", "90% band", ""], rows)
 
 
 def _warnings(points: list[PredictedPoint]) -> list[str]:
-    where: dict[Notice, list[str]] = {}
+    """Each code once. Beneath it come its other messages, since each may be why a figure is absent."""
+    by_code: dict[str, dict[str, list[str]]] = {}
     for point in points:
         for warning in point.warnings:
-            where.setdefault(warning, []).append(_label(point))
-    return [
-        f"warning ({each.code}){'' if len(labels) == len(points) else f' at {some(labels, 4)}'}: {each.message}"
-        for each, labels in where.items()
-    ]
+            by_code.setdefault(warning.code, {}).setdefault(warning.message, []).append(_label(point))
+    lines = []
+    for code, where in by_code.items():
+        for index, (message, labels) in enumerate(where.items()):
+            at = "" if len(labels) == len(points) else f" at {some(labels, 4)}"
+            lines.append(f"{'  and' if index else f'warning ({code})'}{at}: {message}")
+    return lines
 
 
 def _advice(advice: Advice) -> str:
@@ -148,7 +144,7 @@ def _advice(advice: Advice) -> str:
         f"{prompt}→{output}" for prompt, output in advice.shapes
     ]
     sentence = f"Measuring {', '.join(new)} would help most. This does so, beside the run's own points:"
-    return f"\n{_wrapped(sentence)}\n{folded_command(advice.command)}"
+    return f"\n{sentence}\n{folded_command(advice.command)}"
 
 
 def _capacity(found: PredictedCapacity, question: Question) -> list[str]:
@@ -173,7 +169,8 @@ def _capacity(found: PredictedCapacity, question: Question) -> list[str]:
     ]
     lines.append(f"Above that, {why}." if found.binding else "That is the search's upper bound.")
     if codes := dict.fromkeys(warning.code for warning in found.point.warnings):
-        lines.append(f"Mind the warnings: {', '.join(codes)}.")
+        meanings = (WARNINGS[code].meaning if code in WARNINGS else code for code in codes)
+        lines.append(f"Mind the warnings: {'; '.join(meanings)}.")
     return lines + _fleet(found)
 
 

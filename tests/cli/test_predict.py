@@ -45,14 +45,16 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def predict(tmp_path, capsys):
+def predict(tmp_path, capsys, monkeypatch):
     """Gives the JSON, and the text with its lines joined."""
+    monkeypatch.setenv("COLUMNS", "80")
 
     def predict(*words):
         assert main(["predict", *map(str, words), "--json", "p.json"]) == 0
         lines = capsys.readouterr().out.splitlines()
-        assert [line for line in lines if len(line) > 80 and "profile-generation " not in line] == []
-        return json.loads((tmp_path / "p.json").read_text()), " ".join(" ".join(lines).split())
+        assert [line for line in lines if len(line) > 80] == []
+        words = "\n".join(lines).replace("\\\n", "").split()
+        return json.loads((tmp_path / "p.json").read_text()), " ".join(words)
 
     return predict
 
@@ -117,6 +119,8 @@ def test_beyond_the_run_it_says_so_and_names_what_to_measure(run, predict):
     short, long, too_long = found["points"]
     assert short["extrapolated"] and {"extrapolated", "no_limit_assumed"} <= codes(short)
     assert long["extrapolated"] and "assumes that no limit lies ahead" in text
+    assert text.count("warning (extrapolated)") == 1
+    assert all(each["message"] in text for point in found["points"] for each in point["warnings"])
     assert set(too_long["metrics"].values()) == {None} and codes(too_long) == {"not_predictable"}
     settings = advised(found)
     assert settings.concurrency == (1, 4, 16, 48) and settings.prompt_tokens == (16, 64, 640, 1500)
