@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 _FORMATS = ("json", "markdown", "html")
 #: What a narrow terminal leaves out, in this order, to keep each verdict beside its figures.
-_SPARE_COLUMNS = ("95% interval", "B ÷ A", "n")
+#: The ratio stands in for a difference that is too wide.
+_SPARE_COLUMNS = [("95% interval", "B ÷ A", "n"), ("B − A", "n", "95% interval")]
 _STATUS = {None: 0, "passed": 0, "undecided": 2, "failed": 3}
 
 
@@ -85,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     paragraphs, tables = shown.introduction(comparison), tidied(shown.tables(comparison))
     answer = comparison_headline(comparison)
     say("\n".join(paragraphs))
-    print_tables(sparing(table, width(), _SPARE_COLUMNS) for table in tables)
+    print_tables(sparing(table, width(), *_SPARE_COLUMNS) for table in tables)
     print_answer(str(answer), [line for line in answer.lines + answer.doubts if line not in answer.text])
     render = {
         "json": lambda: msgspec.json.format(msgspec.json.encode(comparison), indent=1).decode() + "\n",

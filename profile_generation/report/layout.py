@@ -56,9 +56,16 @@ def _headed(table: Table, width: int) -> tuple[list[_Column], list[str], bool]:
     return columns, [""] * len(names), _span(widths) <= width
 
 
-def sparing(table: Table, width: int, spare: Sequence[str]) -> Table:
-    """The table without its empty columns, and without as many of the `spare` ones as it takes to fit."""
-    table = trimmed(table)
+def sparing(table: Table, width: int, *orders: Sequence[str]) -> Table:
+    """The table without its empty columns, and without as many spare ones as it takes to fit.
+
+    Each of the `orders` lists spare columns as they go. A later one is taken only if it alone fits.
+    """
+    tables = [_without(trimmed(table), width, spare) for spare in orders]
+    return next((each for each in tables if not each.rows or _headed(each, width)[2]), tables[0])
+
+
+def _without(table: Table, width: int, spare: Sequence[str]) -> Table:
     for header in spare:
         if header in table.headers and not _headed(table, width)[2]:
             at = table.headers.index(header)

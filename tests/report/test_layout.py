@@ -60,6 +60,12 @@ def test_spare_columns_go_in_their_order_and_only_as_needed():
     assert sparing(table, 80, ["b", "a"]).headers == ["point", "a", "c"]
 
 
+def test_a_later_order_is_taken_only_if_it_alone_fits():
+    table = Table("", ["point", "a", "b", "c"], [["p", "1" * 5, "1" * 40, "1" * 40]])
+    assert sparing(table, 90, ["a"], ["b"]).headers == ["point", "b", "c"]
+    assert sparing(table, 80, ["a"], ["b"]).headers == ["point", "a", "c"]
+
+
 def test_empty_columns_and_tables_are_left_out(capsys):
     dashes = Table("Energy", ["point", "watts"], [["c1", ABSENT]], ["– watts: no driver."])
     print_tables([dashes, Table("Memory", ["point", "GPU", "host"], [["c1", ABSENT, "26"]])])
