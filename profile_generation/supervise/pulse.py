@@ -35,8 +35,10 @@ class PulseMeter:
         self._ended.clear()
         # The worker's count can miss a request once, and so step back.
         tokens = max(progress.tokens, self._reports[-1][1])
+        if not (tokens or progress.requests_in_flight):  # Preparing prompts is no part of the rate.
+            self._reports.clear()
         self._reports.append((now_s, tokens, paces))
-        while self._reports[1][0] <= now_s - WINDOW_S:
+        while len(self._reports) > 1 and self._reports[1][0] <= now_s - WINDOW_S:
             self._reports.popleft()
         if self._streamed:  # An answer that comes whole shows neither latency.
             recent = [pace for _, _, paces in self._reports for pace in paces]

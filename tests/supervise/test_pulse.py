@@ -32,6 +32,12 @@ def test_figures_follow_a_change_and_failures_add_up():
     assert meter.read(Progress(0, 0, 3), 30) == Pulse(3, 900, 50, 0, 20)
 
 
+def test_the_time_before_the_first_request_is_no_part_of_the_rate():
+    meter = PulseMeter(True, 0)
+    assert [meter.read(Progress(0, 0, 0), second).output_tok_per_s for second in (1, 2)] == [0, 0]
+    assert meter.read(Progress(100, 0, 4), 3).output_tok_per_s == 100
+
+
 def test_answers_that_come_whole_show_no_latency():
     meter = PulseMeter(False, 0)
     meter.add([request(700, 0, chunks=1, tokens=50)])
