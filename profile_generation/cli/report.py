@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from profile_generation.analysis.point import regroup
     from profile_generation.report.console import note, say
-    from profile_generation.report.ending import print_ending
+    from profile_generation.report.ending import print_ending, shown
     from profile_generation.report.rewrite import FILES, rewrite, write_groups
     from profile_generation.store.folder import load_run
     from profile_generation.sweep.salvage import salvaged
@@ -48,5 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
     print_ending(saved, verbose=True)
     for sentence in damaged:
         note(f"warning: {sentence}. Its point keeps the figures saved in run.json.")
-    say(f"Written in {Path(saved.path)}: {', '.join([*FILES, GROUPS_FILE] if field else FILES)}", hang=2)
+    names = [*FILES, GROUPS_FILE] if field else FILES
+    say(f"Written in {shown(Path(saved.path))}: {', '.join(names)}", hang=2)
     return 0 if not damaged and all(point.status == "ok" for point in saved.points) else 1

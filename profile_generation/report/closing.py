@@ -70,6 +70,8 @@ def closing_table(run: Run, width: int) -> Table:
         headers = [header for header in headers if header != "status"]
     cells = [[row.get(header, "") for header in headers] for row in rows]
     table = sparing(Table(title, headers, cells), width, _SPARE)
+    if table.headers in ([], ["point", "status"]):  # The failures beneath say all that it would.
+        return Table(title, [], [])
     return replace(table, notes=_notes(run, table))
 
 
@@ -147,8 +149,9 @@ def _notes(run: Run, table: Table) -> list[str]:
     notes = [line for line in notes if any(cell.startswith(line[0]) for cell in cells)]
     if any(cell.endswith("*") for cell in cells):
         notes.append("* too few samples for this percentile; measure more requests.")
-    if any(point.incomplete for point in telling(run)):
-        notes.append("Incomplete: cut short, so the figures cover only the requests that had ended.")
+    fields = dict.fromkeys(p._inputs.group_by for p in run.points if p.groups and p._inputs)
+    if fields and run.command != "capacity":
+        notes.append(f"Indented rows are the groups by {' or '.join(map(str, fields))}.")
     if any(repeat.host_shared for point in run.points for repeat in point.repeats):
         notes.append("Host shared: points ran side by side. Measure a close call again alone.")
     return notes

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
+from rich.cells import cell_len
+
 from profile_generation.analysis.capacity import why_missed
 from profile_generation.analysis.cost import sustained
 from profile_generation.analysis.figures import estimated
@@ -18,6 +20,9 @@ from profile_generation.report.table import ABSENT, figure, label, qualified
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.run import Point, Repeat, Run
 
+#: An error's words are cut before a name is made shorter than this.
+_SHORTEST_NAME = 20
+
 
 def print_point(run: Run, point: Point, repeat: Repeat, log: Path, verbose: bool, said: set[str]) -> None:
     """Print a finished repeat. `said` holds the lines that a run's blocks have only once."""
@@ -28,9 +33,17 @@ def print_point(run: Run, point: Point, repeat: Repeat, log: Path, verbose: bool
     elif has_block:
         say(_block(run, point, repeat, log, said), hang=2)
     if run.command == "capacity" or not has_block:
-        line = _probe_line(point) if run.command == "capacity" else _line(point, repeat)
+        parts = _probe_parts(point) if run.command == "capacity" else _parts(point, repeat)
         mark = " (simulated)" if point.simulated else ""
-        say(cut(line, width() - len(mark)) + mark)
+        say(_fitted(label(point), parts, width() - len(mark)) + mark)
+
+
+def _fitted(name: str, parts: list[str], room: int) -> str:
+    """One line, with no figure cut in two. The last parts go first, and then the end of the name."""
+    while parts[1:] and cell_len(name + ", ".join(parts)) > room:
+        parts = parts[:-1]
+    rest = ", ".join(parts)
+    return cut(cut(name, max(room - cell_len(rest), _SHORTEST_NAME)) + rest, room)
 
 
 def _heading(point: Point, repeat: Repeat) -> str:
@@ -38,11 +51,12 @@ def _heading(point: Point, repeat: Repeat) -> str:
     return f"{label(point)}{which}: {repeat.status}"
 
 
-def _line(point: Point, repeat: Repeat) -> str:
+def _parts(point: Point, repeat: Repeat) -> list[str]:
+    """What follows the point's name, the most telling first."""
     metrics, which = repeat.metrics, f" #{repeat.index + 1}" if len(point.repeats) > 1 else ""
     parts: list[str] = [] if repeat.status == "ok" else [repeat.status]
     if repeat.error and not metrics.requests_ok:
-        return f"{label(point)}{which}: {repeat.status}: {repeat.error.splitlines()[0]}"
+        return [f"{which}: {repeat.status}: {repeat.error.splitlines()[0]}"]
     if metrics.requests_failed:
         parts.append(f"{metrics.requests_failed:,} failed")
     for name, value, words in (
@@ -52,17 +66,19 @@ def _line(point: Point, repeat: Repeat) -> str:
     ):
         if value is not None:
             parts.append(words.format(qualified(figure(value), estimated(point, "metrics", name))))
-    return f"{label(point)}{which}: {', '.join(parts)}"
+    return [f"{which}: {''.join(parts[:1])}", *parts[1:]]
 
 
-def _probe_line(point: Point) -> str:
+def _probe_parts(point: Point) -> list[str]:
+    verdict = probe_verdict(point).removeprefix(label(point))
     if why_missed(point) or not point.slo:
-        return probe_verdict(point)
+        return [verdict]
     rate = qualified(
         figure(sustained(point).output_tok_per_s), estimated(point, "metrics", "output_tok_per_s")
     )
-    values = (f"{str(each).partition('<=')[0]} {figure(each.value_ms)} ms" for each in point.slo.objectives)
-    return f"{probe_verdict(point)}: {', '.join(values)}, {rate} tok/s"
+    parts = [f"{str(each).partition('<=')[0]} {figure(each.value_ms)} ms" for each in point.slo.objectives]
+    first, *others = *parts, f"{rate} tok/s"
+    return [f"{verdict}: {first}", *others]
 
 
 def _seconds(*values_ms: float | None) -> str:

@@ -68,7 +68,7 @@ class PointProgress:
         room = width() - len(": ") - 1
         is_tight = len(self._title) + len(self._state) > room
         state = self._state.removesuffix(Pulse.NO_FAILURES) if is_tight else self._state
-        return f"{cut(self._title, max(room - len(state), 8))}: {state}"
+        return f"{cut(self._title, room - len(state))}: {state}" if len(state) < room else state
 
     def close(self) -> None:
         self.is_closed = True

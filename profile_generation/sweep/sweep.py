@@ -63,6 +63,8 @@ class Sweep:
         self._under_way: dict[tuple[str, int], Job] = {}
         self._has_loaded = self._has_results = any(point.engine for point in run.points)
         self._said: set[str] = set()
+        #: The file of `--csv`, once it holds this run's rows and not only an earlier run's.
+        self.csv_copy: str | None = None
         self._files = outputs.RunFiles(run)
         #: The ids of the points whose pooled figures lag behind their repeats.
         self._unpooled: set[str] = set()
@@ -198,10 +200,11 @@ class Sweep:
 
     def save(self) -> None:
         # An earlier run's CSV is kept until this run has something to put in its place.
-        copied = self._has_results and self.settings.command != "throughput"
+        copy = self.settings.csv if self._has_results and self.settings.command != "throughput" else None
+        self.csv_copy = copy or self.csv_copy
         with interrupts.shielded():
             self._files.save_json()
-            self._files.save_csvs(self.settings.csv if copied else None)
+            self._files.save_csvs(copy)
 
     def pool_all(self) -> None:
         with interrupts.shielded():
@@ -245,6 +248,7 @@ class Sweep:
     def _append_csv(self, point: Point, path: Path) -> None:
         try:
             append_throughput(self.run, [point], path)
+            self.csv_copy = self.settings.csv
         except OSError as error:
             note(f"warning: cannot append to {path}: {error.strerror}. The figures are in the run folder.")
 
@@ -288,7 +292,7 @@ def open_sweep(
             ) from None
         replaces_csv = settings.command != "throughput" and not settings.resume
         if replaces_csv and settings.csv and Path(settings.csv).is_file():
-            note(f"{settings.csv} will be overwritten; each run keeps its own copy in its folder.")
+            note(f"{settings.csv} will be overwritten; each run's folder keeps a copy.")
         try:
             with contextlib.closing(sweep.display):
                 yield sweep
@@ -328,4 +332,4 @@ def _conclude(sweep: Sweep, announced: Collection[str]) -> None:
     except OSError as error:
         note(f"warning: cannot write report.html: {error.strerror}. `report` makes it again.")
     print_ending(sweep.run, sweep.settings.verbose, announced)
-    print_files(sweep.run, sweep.settings.csv)
+    print_files(sweep.run, sweep.csv_copy)

@@ -1,9 +1,19 @@
 """What a run's last screen says."""
 
+import re
+from unittest import mock
+
 import pytest
 
+from profile_generation.cli.main import main
+from profile_generation.protocol.names import WARNINGS
 from profile_generation.report.ending import print_ending
+from profile_generation.report.point_lines import print_point
+from profile_generation.report.progress import PointProgress, Pulse
+from profile_generation.store.schema.groups import Group
+from profile_generation.store.schema.inputs import Inputs
 from profile_generation.store.schema.run import Notice
+from profile_generation.store.schema.traffic import Capacity, Objective, Slo
 from tests.support import saved_runs
 from tests.support.screen import on_screen
 
@@ -23,6 +33,27 @@ def ending(capsys, monkeypatch):
 @pytest.fixture
 def run(tmp_path):
     return saved_runs.grid(tmp_path, loads=(1, 16), lengths=[(4096, 32)])
+
+
+@pytest.fixture
+def search(run):
+    """One session passes, and sixteen miss."""
+    for point in run.points:
+        value_ms = point.metrics.ttft_ms.p99
+        objective = Objective(metric="ttft_ms", statistic="p99", limit_ms=300, value_ms=value_ms)
+        objective.met = value_ms <= 300
+        point.slo, point.warnings = Slo(objectives=[objective], met=objective.met), []
+    best, missed = (point.id for point in run.points)
+    run.command = "capacity"
+    run.capacity = Capacity(
+        outcome="found",
+        concurrency=1,
+        point=best,
+        missed_point=missed,
+        binding=str(objective),
+        host_busy=True,
+    )
+    return run
 
 
 def tables_in(text):
@@ -53,6 +84,80 @@ def test_each_warning_and_failure_is_said_once(run, ending, verbose):
     assert "c2 128→128 and 1 more: crashed: the worker 200 died. Lower the load." in words
     assert (words.count("Stop it"), words.count("died"), words.count("Told")) == (1, 1, 0)
     assert "another program" not in words
+
+
+def test_a_search_shortens_its_warnings_only_to_stay_within_thirty_lines(search, ending):
+    codes = ["engine_queued", "kv_cache_full", "preempted", "client_bound", "gpu_throttled"]
+    whole = []
+    for code in codes:
+        search.points[1].warnings.append(Notice(code, f"Of {code}. " + "Many words. " * 18))
+        text = ending(search)
+        assert len(text.splitlines()) <= 22 and "Capacity (simulated): concurrency 1" in text
+        whole.append(f"Of {code}." in text)
+    assert whole[0] and not whole[-1]
+    words = " ".join(text.split())
+    assert all(f"{code}: {WARNINGS[code].meaning}; " in words for code in codes) and "enlarge it" in words
+    assert ending(search, verbose=True).count("warning (") == len(codes)
+
+
+def test_all_the_tables_of_a_search_leave_its_doubts_to_the_answer(search, ending):
+    assert ending(search, verbose=True).count("held up the deciding probes") == 1
+
+
+def test_a_probe_that_missed_anyway_is_not_called_too_short(search, ending):
+    short = Notice("steady_window_short", "Too short.")
+    search.points[1].warnings = [short]
+    assert "Too short." not in ending(search)
+    search.points[0].warnings = [short]
+    assert "Too short." in ending(search)
+
+
+def test_a_run_without_figures_has_no_table_and_one_remedy(tmp_path, ending):
+    run = saved_runs.new_run(tmp_path)
+    saved_runs.add_point(run, [(None, None)], status="failed", error="boom")
+    run.points[0].warnings = [Notice("warmup_failed", "the figures may include a cold start")]
+    saved_runs.add_point(run, [(None, None)], status="interrupted", error="stopped. Go on with --resume.")
+    saved_runs.add_point(run, [(None, None)], status="pending")
+    text = ending(run)
+    assert tables_in(text) == 0 and "failed: boom" in text and "cold start" not in text
+    assert "and 1 more: interrupted" in text and text.count("--resume") == 1
+
+
+def test_the_rows_of_groups_say_what_they_are(run, ending):
+    point = run.points[0]
+    point.groups, point._inputs = (
+        [Group(name="17-32", metrics=point.metrics)],
+        Inputs(group_by="prompt_tokens"),
+    )
+    assert "groups by prompt_tokens" in ending(run)
+
+
+@pytest.mark.parametrize("command", ["throughput", "capacity"])
+def test_a_points_line_never_cuts_a_figure(search, capsys, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    search.command = command
+    for point in search.points:
+        for length in range(1, 70):
+            point.varied = {"x": "y" * length}
+            print_point(search, point, point.repeats[0], None, False, set())
+            (line,) = capsys.readouterr().out.splitlines()
+            assert len(line) <= 80 and re.search(r"\d (ms|tok/s) \(simulated\)$", line), line
+
+
+def test_the_live_line_keeps_its_failures_however_large_the_figures(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    progress = PointProgress("[7/20] c256 2048→2048", lambda _: None, lambda: False)
+    progress.phase("measuring", 100)
+    progress.advance(45, Pulse(256, 12_100, 39.9, 12_345, 1_203))
+    assert len(progress.line()) < 80 and progress.line().endswith("1,203 failed")
+
+
+def test_an_earlier_runs_csv_is_not_named_as_this_ones(tmp_path, capsys, monkeypatch):
+    (csv := tmp_path / "earlier.csv").write_text("earlier")
+    monkeypatch.setattr("profile_generation.launch.run_serially", mock.Mock(side_effect=KeyboardInterrupt))
+    assert main(["m", "--backend", "simulated", "--out", str(tmp_path / "run"), "--csv", str(csv)]) == 130
+    shown = capsys.readouterr().out
+    assert csv.read_text() == "earlier" and "Saved in" in shown and "CSV:" not in shown
 
 
 @pytest.mark.slow
