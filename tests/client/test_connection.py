@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import select
 import socket
+import sys
 import time
 from bisect import bisect
 from itertools import pairwise
@@ -28,7 +29,12 @@ from tests.support.scripted_server import DONE, delta, event, text, usage
 from tests.support.typed_streams import STREAMS, sse
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
-LAST_CHUNK = b"0\r\n\r\n"
+ODD_HEADS = [
+    HEAD.replace(b"text/event-stream", b"a/b"),
+    HEAD.replace(b"200", b"503"),
+    b"HTTP/1.1 100 Continue\r\n\r\n" + HEAD,
+]
+CHUNKED, LAST_CHUNK = b"Transfer-Encoding: chunked", b"0\r\n\r\n"
 
 
 def chunk(content, size=b"%x"):
@@ -62,15 +68,15 @@ chunks = st.builds(chunk, contents, st.sampled_from([b"%x", b"%x", b"%X", b"%08x
 @st.composite
 def responses(draw):
     """A response's reads: mostly a chunk each, with some joined and some cut anywhere."""
-    head = draw(
-        st.sampled_from(
-            [HEAD] * 5 + [HEAD.replace(b"text/event-stream", b"a/b"), HEAD.replace(b"200", b"503")]
-        )
-    )
     ending = draw(
         st.sampled_from([chunk(DONE) + LAST_CHUNK, LAST_CHUNK, b"0\r\nA: b\r\n\r\n", b"zz\r\n", b"5"])
     )
-    parts = [head, *draw(st.lists(chunks, min_size=2, max_size=10)), ending]
+    body = [*draw(st.lists(chunks, min_size=2, max_size=10)), ending]
+    # A body that is not chunked may look as if it were.
+    length = b"Content-Length: %d" % len(b"".join(body[: draw(st.integers(0, len(body)))]))
+    framing = draw(st.sampled_from([CHUNKED] * 6 + [length, b"Connection: close"]))
+    head = draw(st.sampled_from([HEAD] * 5 + ODD_HEADS)).replace(CHUNKED, framing)
+    parts = [head, *body]
     whole = b"".join(parts)
     borders = {len(b"".join(parts[:n])) for n in range(len(parts))}
     joined = draw(st.sets(st.sampled_from(sorted(borders)), max_size=2))
@@ -92,20 +98,23 @@ def findings(reply, error, read_numbers):
 def read_plainly(reads):
     """Each read goes through the HTTP parser and the event parser as it comes. Its number is its time."""
     reply, pieces, bodies, ended, error = new_reply(), [], [], [], None
+    whole = b"".join(reads)
     callbacks = SimpleNamespace(
         on_body=pieces.append,
         on_headers_complete=lambda: bodies.append(
-            Body(reply, parser.get_status_code(), b"event-stream" in b"".join(reads)[: len(HEAD)])
+            Body(reply, parser.get_status_code(), b"event-stream" in whole)
         ),
-        on_message_complete=lambda: ended.append(True),
+        on_message_complete=lambda: ended.append(parser.get_status_code() >= 200),
     )
     parser = httptools.HttpResponseParser(callbacks)
     try:
         for number, data in enumerate(reads, 1):
             parser.feed_data(data)
             while pieces:
-                bodies[0].feed([(pieces.pop(0), number, 0, 0)])
-        bodies[0].end(len(reads), complete=bool(ended))
+                bodies[-1].feed([(pieces.pop(0), number, 0, 0)])
+            if any(ended):
+                break
+        bodies[-1].end(number, complete=any(ended) or b"Connection: close" in whole)
     except httptools.HttpParserError:
         error = RequestError("bad_response", "")
     except RequestError as raised:
@@ -180,6 +189,17 @@ def reader(request, tmp_path_factory):
         patch.setattr(inbox, "compiled", module)
         patch.setattr(connection, "_GRACES_NS", (10**12, 10**12))
         yield request.param
+
+
+@pytest.mark.parametrize("reader", ["compiled"], indirect=True)
+def test_a_library_that_was_built_from_another_source_is_not_used(reader, monkeypatch):
+    name = f"{inbox.__package__}._reader"
+    monkeypatch.setitem(sys.modules, name, inbox.compiled)
+    assert inbox._load_reader() is inbox.compiled
+    monkeypatch.setattr(inbox, "source_checksum", lambda: inbox.compiled.source_checksum() + 1)
+    assert inbox._load_reader() is None
+    monkeypatch.setitem(sys.modules, name, SimpleNamespace())  # one that lacks today's functions
+    assert inbox._load_reader() is None
 
 
 @settings(max_examples=150)

@@ -97,3 +97,15 @@ def test_with_a_crowd_each_sweep_takes_its_share_of_what_is_deferred_oldest_firs
     loop.crowd_wait_ns = 400_000_000
     loop._sweep_regularly()
     assert (list(loop.backlog), loop.deferred) == (list(range(10)), list(range(10, 40)))
+
+
+@pytest.mark.parametrize("sweeps", [3, 10])
+def test_a_crowd_that_falls_silent_is_parsed_within_its_wait(loop, ends, monkeypatch, sweeps):
+    monkeypatch.setattr(loop_module, "_CROWD", 1)
+    loop.watch(ends[0].fileno(), READ, None)
+    loop.deferred += range(4096)
+    loop.crowd_wait_ns = sweeps * loop_module._SWEEP_PERIOD_NS
+    for _ in range(sweeps):
+        assert loop.deferred
+        loop._sweep_regularly()
+    assert (list(loop.backlog), loop.deferred) == (list(range(4096)), [])

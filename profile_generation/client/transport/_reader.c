@@ -291,7 +291,12 @@ static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *kept) {
     return found;
 }
 
+static PyObject *source_checksum(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromLongLong(SOURCE_CHECKSUM); /* which build_reader.py defines */
+}
+
 static PyMethodDef functions[] = {
+    {"source_checksum", source_checksum, METH_NOARGS, NULL},
     {"new_inboxes", new_inboxes, METH_NOARGS, NULL},
     {"open_inbox", open_inbox, METH_VARARGS, NULL},
     {"empty_inbox", empty_inbox, METH_VARARGS, NULL},

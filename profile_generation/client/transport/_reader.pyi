@@ -1,5 +1,8 @@
 from typing import Any
 
+def source_checksum() -> int:
+    """That of `_reader.c`, as it was when this library was built."""
+
 def new_inboxes() -> object:
     """A closed inbox for every socket."""
 

@@ -12,10 +12,16 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 _HOME = Path(__file__).resolve().parent
+
+
+def source_checksum() -> int:
+    """A library carries this of the source that it was built from."""
+    return zlib.crc32((_HOME / "_reader.c").read_bytes())
 
 
 def build(folder: Path, *flags: str) -> Path:
@@ -24,6 +30,7 @@ def build(folder: Path, *flags: str) -> Path:
         raise OSError("only Linux has the kernel stamps that it reads")
     library = folder / "_reader.abi3.so"
     command = [*shlex.split(os.environ.get("CC") or "cc"), "-O2", "-shared", "-fPIC", *flags]
+    command += [f"-DSOURCE_CHECKSUM={source_checksum()}LL"]
     command += [f"-I{sysconfig.get_path('include')}", str(_HOME / "_reader.c"), "-o", str(library)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import struct
 from array import array
 from collections.abc import Iterator
@@ -9,15 +10,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from profile_generation.client.body import Events, Piece
-
-try:
-    from profile_generation.client.transport import _reader
-
-    compiled: Any = _reader
-except ImportError:
-    compiled = None
+from profile_generation.client.transport.build_reader import source_checksum
 
 _ENTRY = struct.Struct("qqqq")
+
+
+def _load_reader() -> Any:
+    """None unless it was built from today's source. An editable install keeps its library when the source changes."""
+    try:
+        reader = importlib.import_module(f"{__package__}._reader")
+        return reader if reader.source_checksum() == source_checksum() else None
+    except (ImportError, AttributeError, OSError):
+        return None
+
+
+compiled = _load_reader()
 
 
 @dataclass(slots=True)

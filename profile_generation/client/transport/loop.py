@@ -54,6 +54,8 @@ class Loop:
         self.deferred: list[Callable[[], None]] = []
         #: With a crowd of sockets, a sweep takes only the oldest part of that, so that each waits about this long.
         self.crowd_wait_ns = 1_000_000_000
+        #: How much was deferred at each of the last second's sweeps.
+        self._deferred_counts: deque[int] = deque(maxlen=10**9 // _SWEEP_PERIOD_NS)
         #: What the compiled reader keeps, if we have one. It hands any read that is not plain to the socket's handler.
         self.inboxes: object = (
             inbox.compiled.new_inboxes() if inbox.compiled and clock.kernel_stamps else None
@@ -152,11 +154,13 @@ class Loop:
                 backlog.popleft()()
 
     def _sweep_regularly(self) -> None:
-        self._sweep(_SWEEP_PERIOD_NS / self.crowd_wait_ns if len(self._handlers) >= _CROWD else 1)
+        # A share of only what is left would dwindle once the streams fall silent, and the last would wait long.
+        self._deferred_counts.append(len(self.deferred))
+        share = _SWEEP_PERIOD_NS / self.crowd_wait_ns if len(self._handlers) >= _CROWD else 1
+        self._sweep(math.ceil(share * max(self._deferred_counts)))
         self.check_at(monotonic_ns() + _SWEEP_PERIOD_NS, self._sweep_regularly)
 
-    def _sweep(self, share: float = 1) -> None:
-        count = math.ceil(share * len(self.deferred))
+    def _sweep(self, count: int | None = None) -> None:
         self.backlog += self.deferred[:count]
         del self.deferred[:count]
 
