@@ -99,7 +99,7 @@ def _serial_place(settings: Settings, specs: Sequence[PointSpec]) -> Iterator[Pl
 @contextlib.contextmanager
 def _cluster(settings: Settings, address: str) -> Iterator[None]:
     if importlib.util.find_spec("ray") is None:
-        raise UsageError(f"--ray needs Ray. Run: {sys.executable} -m pip install 'profile-generation[ray]'")
+        raise UsageError(f"--ray needs Ray. Run: {sys.executable} -m pip install 'ray>=2.40'")
     from profile_generation.placement.ray.connection import connected
 
     with contextlib.ExitStack() as stack:

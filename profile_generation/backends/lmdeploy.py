@@ -74,11 +74,10 @@ class _Lmdeploy(Backend):
 
     def installed_in(self, interpreter: Interpreter, settings: Settings, subject: str) -> Backend:
         if (version := interpreter.packages.get("lmdeploy")) is None:
-            wanted = "lmdeploy" if settings.python else "'profile-generation[lmdeploy]'"
             raise NotInstalled(
                 f"{subject} needs lmdeploy, which is not installed in {interpreter.executable}. "
                 "Give --python an interpreter that has it, or install it.",
-                f"{interpreter.pip} install {wanted}",
+                f"{interpreter.pip} install lmdeploy",
             )
         if releases.parse_release(version) < releases.OLDEST:
             raise UsageError(

@@ -19,7 +19,6 @@ from profile_generation.worker.engines.options import (
 )
 from profile_generation.worker.engines.transformers.loading import OLDEST_RELEASE
 
-_EXTRA = "'profile-generation[transformers]'"
 #: Engines that depend on particular releases of transformers.
 _PINNING = ("lmdeploy", "vllm", "sglang")
 
@@ -85,8 +84,8 @@ class Transformers(Backend):
             problem = f"transformers {found['transformers']} is older than {wanted}."
         else:
             return self
-        needed = f"'transformers>={wanted}' torch"
-        command = f"{interpreter.pip} install {needed if settings.python else _EXTRA}"
+        needed = f"'transformers>={wanted},<6' torch"
+        command = f"{interpreter.pip} install {needed}"
         if "lmdeploy" in found:
             problem += " lmdeploy's engines are --backend turbomind and pytorch."
         if pinning := next((name for name in _PINNING if name in found), None):

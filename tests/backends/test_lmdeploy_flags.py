@@ -197,8 +197,8 @@ def test_a_pytorch_rank_needs_its_peers_unless_upstream_dropped_dp(monkeypatch):
 
 @pytest.mark.extras
 def test_an_install_command_ends_its_message_so_that_it_can_be_copied():
-    assert refusal("0.4.2", backend="transformers").endswith("install 'transformers>=5.27' torch")
-    assert refusal(backend="pytorch").endswith("install 'profile-generation[lmdeploy]'")
+    assert refusal("0.4.2", backend="transformers").endswith("install 'transformers>=5.27,<6' torch")
+    assert refusal(backend="pytorch").endswith("install lmdeploy")
 
 
 @pytest.mark.extras

@@ -66,7 +66,7 @@ def test_a_wheel_and_a_git_install_run_without_torch(tmp_path, monkeypatch):
     rows = "import profile_generation as p; print(len(p.load_run('wheel').points[0].chunks()['tokens']))"
     assert run(home / "bin/python", "-c", rows, cwd=tmp_path).stdout == "24\n"  # without pandas or polars
     missing = run(program, "m", cwd=tmp_path, check=False)
-    assert missing.returncode == 2 and "[transformers]" in missing.stderr
+    assert missing.returncode == 2 and "install 'transformers>=" in missing.stderr
 
     assert run(home / "bin/python", "-c", HAS_READER, cwd=tmp_path).stdout == "True\n"
 

@@ -308,7 +308,7 @@ def test_parquet_reads_like_json_lines(tmp_path):
 def test_parquet_without_its_extra_names_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     (path := tmp_path / "train.parquet").write_bytes(b"PAR1\0\0PAR1")
-    with pytest.raises(UsageError, match=r"pip install 'profile-generation\[parquet\]'"):
+    with pytest.raises(UsageError, match=r"pip install 'pyarrow>=14'"):
         spec_of(path)
 
 

@@ -44,7 +44,7 @@ class ParquetRows:
         except ImportError:
             raise UsageError(
                 f"{self._path} is a Parquet file, and reading one takes pyarrow. "
-                f"Run: {sys.executable} -m pip install 'profile-generation[parquet]'"
+                f"Run: {sys.executable} -m pip install 'pyarrow>=14'"
             ) from None
         try:
             table = pyarrow.parquet.ParquetFile(self._file, buffer_size=BLOCK_BYTES, pre_buffer=False)
