@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass
 
 from profile_generation.checkpoint.config import Unknown, language_config, nested_config
@@ -38,6 +39,8 @@ def read_checkpoint(model: str | Source, *, download: bool = True) -> Checkpoint
             reason += f" at revision '{model.revision}'"
         if is_hub_name(model.name):
             reason += " here or on the hub (offline, gated or misspelled?)"
+        elif not os.path.exists(model.name):
+            reason = "there is no such folder"
         reason = model.out_of_reach or reason
         return Checkpoint(weights_source=f"absent: {reason}", shape_absent=reason)
     config = language_config(whole)

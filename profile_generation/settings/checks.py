@@ -27,6 +27,8 @@ def check_variants(settings: Settings, variants: Sequence[Settings]) -> None:
 
 
 def check_settings(settings: Settings) -> None:
+    if settings.resume and settings.out is None:
+        raise UsageError("--resume needs --out, the folder of the run to go on with.")
     if not settings.model:
         raise UsageError(
             "MODEL is missing. Name a model folder or hub name first, or set 'model' in --config."
@@ -40,8 +42,6 @@ def check_settings(settings: Settings) -> None:
             f"--prompt-tokens (-pt) has {prompts} values and --completion-tokens (-ct) has {completions}{defaulted}. "
             "They pair by position, so give equally many, such as -pt 128 2048 -ct 128 128."
         )
-    if settings.resume and settings.out is None:
-        raise UsageError("--resume needs --out, the folder of the run to go on with.")
     if settings.redo and not settings.resume:
         raise UsageError("--redo measures saved points again. Add --resume and --out.")
     if settings.gpu_memory is not None and not settings.dry_run:

@@ -74,6 +74,11 @@ def test_an_unquoted_header_is_not_echoed(capsys):
     assert "sk-secret" not in capsys.readouterr().err
 
 
+def test_resume_alone_asks_for_the_folder_and_not_for_a_model(capsys):
+    assert main(["--resume"]) == 2
+    assert "--resume needs --out" in capsys.readouterr().err
+
+
 def test_a_model_swallowed_by_a_list_flag_gets_a_hint(capsys):
     assert main(["-c", "1", "2", "model"]) == 2
     assert "Name it first" in capsys.readouterr().err

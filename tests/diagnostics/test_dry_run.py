@@ -124,7 +124,8 @@ def test_what_is_not_known_is_said(dry_run):
     strange = dry_run({"layer_types": ["novel_attention"] * 32}, f"{flags} --gpu-memory 80GiB")
     assert "layers of the kind 'novel_attention', which we do not know" in strange and "64 unknown" in strange
     unread = dry_run("./nowhere", f"{flags} --gpu-memory 80GiB")
-    assert "no readable config.json" in unread and "float16" not in unread and "Predicted for" not in unread
+    assert "no such folder" in unread and "float16" not in unread and "Predicted for" not in unread
+    assert "no readable config.json" in dry_run(".", f"{flags} --gpu-memory 80GiB")
     assert "No memory is predicted with --dp" in dry_run({}, "--backend turbomind --dp 2")
 
 
