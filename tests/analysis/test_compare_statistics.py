@@ -21,6 +21,7 @@ from profile_generation.errors import UsageError
 from profile_generation.report.sections.repeats import COLUMNS, tables
 from profile_generation.store.schema.inputs import Inputs
 from profile_generation.store.schema.latency import Distribution
+from profile_generation.store.schema.run import Notice
 from tests.support.compared import compared, point, run_of, scaled, simulate
 from tests.support.recordings import recording, request
 
@@ -179,3 +180,23 @@ def test_a_busy_host_decides_neither_a_gate_nor_a_verdict(monkeypatch, lost, fac
     change = found.points[0].changes[0]
     assert (found.gate, change.verdict) == (gate, verdict)
     assert ("host_busy" in (change.reason or "")) == (verdict == "too little data")
+
+
+@pytest.mark.parametrize("code", ["unexpected_cache_hits", "prompts_cached"])
+@pytest.mark.parametrize(
+    ("cached", "factor", "gate", "verdict"),
+    [
+        ("b", 1, "undecided", "too little data"),
+        ("b", 2, "undecided", "too little data"),
+        ("b", 0.97, "undecided", "too little data"),
+        ("b", 0.8, "failed", "worse"),
+        ("ab", 1, "passed", "no detectable change"),
+    ],
+)
+def test_prompts_that_the_server_had_cached_pass_no_gate(code, cached, factor, gate, verdict):
+    a, b = point(), point(rate=scaled(factor))
+    a.warnings, b.warnings = ([Notice(code, "")] if name in cached else [] for name in "ab")
+    found = compared(run_of(a), run_of(b), "throughput:5%")
+    change = found.points[0].changes[0]
+    assert (found.gate, change.verdict) == (gate, verdict)
+    assert ("--seed" in (change.reason or "")) == (gate == "undecided")

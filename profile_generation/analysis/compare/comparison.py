@@ -83,6 +83,10 @@ def _compare(
                 pair.changes.append(change)
         pairs.append(pair)
     _judge([change for pair in pairs for change in pair.changes])
+    for index, (point_a, point_b) in both_ok.items():
+        if a is not b and _came_from_cache(point_b) and not _came_from_cache(point_a):
+            for change in pairs[index].changes:
+                gates.withdraw_if_cache_flatters(change)
     gate = gates.decide(pairs, capacities) if thresholds else None
     for pair in pairs:
         for change in pair.changes:
@@ -99,6 +103,11 @@ def _compare(
         gate=gate,
         damaged=list(dict.fromkeys(a.damaged + b.damaged)),
     )
+
+
+def _came_from_cache(point: Point) -> bool:
+    """As when a saved config is run again, with its seed, against a server that stayed up."""
+    return any(each.code in ("unexpected_cache_hits", "prompts_cached") for each in point.warnings)
 
 
 def _metrics(a: Point, b: Point, thresholds: Mapping[str, float]) -> list[Metric]:

@@ -124,6 +124,14 @@ def withdraw_if_host_explains(pair: Pair, change: Change, threshold: float = 0) 
         _blame_host(change, "A")
 
 
+def withdraw_if_cache_flatters(change: Change) -> None:
+    """For a point whose prompts only B's engine had seen before. That may hide a loss, but cannot cause one."""
+    is_loss = change.verdict == "worse" and worse_by(change) > (change.threshold or 0)
+    if change.unit != "bytes" and not is_loss:
+        change.verdict = "too little data"
+        change.reason = "B's prompts came from the engine's cache; restart the server, or use another --seed"
+
+
 def _decide(pair: Pair, change: Change, threshold: float) -> Outcome:
     if change.verdict == "no detectable change" and _blind(change, threshold):
         change.verdict = "too little data"
