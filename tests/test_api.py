@@ -185,6 +185,7 @@ def test_a_notebook_shows_a_row_for_each_point_and_names_as_text(folder):
     parser.feed(run._repr_html_())
     assert tags.count("tr") == 1 + len(run.points) and "img" not in tags
     assert sum(MARKUP in text for text in texts) >= 2
+    assert any(text.startswith("Best throughput (simulated):") for text in texts)
     run.points *= 20
     assert "first 60 of 80" in run._repr_html_()
     assert "<table>" not in Run()._repr_html_()

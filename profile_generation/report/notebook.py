@@ -6,6 +6,7 @@ from collections import Counter
 from html import escape
 
 from profile_generation.analysis.figures import estimated
+from profile_generation.report.headline import headline
 from profile_generation.report.sections import latency
 from profile_generation.report.table import figure, label, qualified, some, trimmed
 from profile_generation.store.schema.run import Point, Run
@@ -48,8 +49,10 @@ def point_repr(point: Point) -> str:
 
 
 def run_html(run: Run) -> str:
-    """The main table. Its classes keep MathJax from typesetting a name that has dollar signs."""
-    body = [f"<p>{escape(run_repr(run)[1:-1])}</p>"]
+    """The answer and the main table. The classes keep MathJax from typesetting a name that has dollar signs."""
+    found = headline(run)
+    answer = "<br>".join(map(escape, [str(found), *found.lines, *found.doubts]))
+    body = [f"<p>{escape(run_repr(run)[1:-1])}</p>", f"<p>{answer}</p>"]
     for table in map(trimmed, latency.tables(run)[:1]):
         head, rows = _row("th", table.headers), [_row("td", row) for row in table.rows[:_MOST_ROWS]]
         notes = list(table.notes)
