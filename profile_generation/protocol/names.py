@@ -109,7 +109,7 @@ WARNINGS = {
     "blocks_disagree": Caveat(
         "a trace's lengths contradict its block ids", "use the original with `--scale-lengths`"
     ),
-    "client_bound": Caveat("the client or worker fell behind", "free cores, or raise `--client-processes`"),
+    "client_bound": Caveat("the client or worker fell behind", "give it idle cores"),
     "clock_step": Caveat("the wall clock jumped", "measure again"),
     "clock_uncertain": Caveat(
         "client nodes' clocks blur the throughput", "measure longer, or synchronize them"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from profile_generation.report.console import can_redraw, cut, note, show_live, width
-from profile_generation.report.table import ABSENT, figure, label
+from profile_generation.report.table import ABSENT, label
 from profile_generation.store.schema.run import Point
 
 PLAIN_PERIOD_S = 60.0
@@ -30,9 +30,14 @@ class Pulse:
     failed: int
 
     def __str__(self) -> str:
-        ttft, itl = (ABSENT if ms is None else f"{figure(ms)} ms" for ms in (self.ttft_ms, self.itl_ms))
-        rate = figure(round(self.output_tok_per_s, 1))
+        ttft, itl = (ABSENT if ms is None else f"{_rough(ms)} ms" for ms in (self.ttft_ms, self.itl_ms))
+        rate = _rough(self.output_tok_per_s)
         return f"{self.in_flight:,} in flight, TTFT {ttft}, ITL {itl}, {rate} tok/s, {self.failed:,} failed"
+
+
+def _rough(value: float) -> str:
+    """A third digit would only flicker, and take the room of the failures at 80 columns."""
+    return f"{value:,.0f}" if value >= 10 else f"{round(value, 3):.2g}"
 
 
 class PointProgress:

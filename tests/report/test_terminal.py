@@ -144,12 +144,13 @@ def test_a_points_line_never_cuts_a_figure(search, capsys, monkeypatch, command)
             assert len(line) <= 80 and re.search(r"\d (ms|tok/s) \(simulated\)$", line), line
 
 
-def test_the_live_line_keeps_its_failures_however_large_the_figures(monkeypatch):
+@pytest.mark.parametrize("pulse", [Pulse(8, 51.6, 9.99, 750, 0), Pulse(256, 12_100, 39.9, 12_345, 1_203)])
+def test_the_live_line_has_its_failures_at_80_columns(monkeypatch, pulse):
     monkeypatch.setenv("COLUMNS", "80")
-    progress = PointProgress("[7/20] c256 2048→2048", lambda _: None, lambda: False)
+    progress = PointProgress("[4/4] c8 2048→32", lambda _: None, lambda: False)
     progress.phase("measuring", 100)
-    progress.advance(45, Pulse(256, 12_100, 39.9, 12_345, 1_203))
-    assert len(progress.line()) < 80 and progress.line().endswith("1,203 failed")
+    progress.advance(45, pulse)
+    assert len(progress.line()) < 80 and progress.line().endswith(f" {pulse.failed:,} failed")
 
 
 def test_an_earlier_runs_csv_is_not_named_as_this_ones(tmp_path, capsys, monkeypatch):

@@ -41,4 +41,4 @@ def test_the_time_before_the_first_request_is_no_part_of_the_rate():
 def test_answers_that_come_whole_show_no_latency():
     meter = PulseMeter(False, 0)
     meter.add([request(700, 0, chunks=1, tokens=50)])
-    assert str(meter.read(Progress(50, 1, 1), 1)) == "1 in flight, TTFT –, ITL –, 50.0 tok/s, 0 failed"
+    assert str(meter.read(Progress(50, 1, 1), 1)) == "1 in flight, TTFT –, ITL –, 50 tok/s, 0 failed"

@@ -31,7 +31,7 @@ CAUSES = {
     "kv_cache": "a full KV cache or preemption",
     "gpu_throttling": "GPU throttling",
     "host": "the host (other programs, a CPU quota or garbage collection)",
-    "client_lag": "the profiler's own lag",
+    "client_lag": "the profiler's delay",
     "unexplained": "no recorded cause",
 }
 #: A state is credited only if at most this share of random placements overlaps it as much.
@@ -108,7 +108,7 @@ def _unseen(gaps: Gaps, samples: Samples | None) -> dict[str, str]:
     if reason := host.why_unseen(samples):
         unseen["host"] = reason
     if not any(len(recording.readings(name)[0]) for name in ("client_lag_ms", "loop_lag_ms")):
-        unseen["client_lag"] = "the run did not record the profiler's own lag"
+        unseen["client_lag"] = "the run did not record the profiler's delay"
     return unseen
 
 
