@@ -88,6 +88,11 @@ def test_a_lone_session_waits_for_no_step_of_another():
     assert slowest([stream(0, 5), stream(1000, 1025)]).cause == "unknown"
 
 
+def test_a_sliver_of_the_time_is_not_named_as_its_cause():
+    split = slowest([stream(0, 1), stream(21, 40, session=1)])
+    assert (parts(split), split.cause) == ({"own_prefill": 1, "unknown": 18}, "unknown")
+
+
 def test_a_cached_prefix_is_not_the_fastest_prefill_of_its_length():
     pair = [stream(0, 20, 1000, cached_tokens=990), stream(100, 600, 1000, cached_tokens=0)]
     assert parts(slowest(pair)) == {"own_prefill": 500}

@@ -44,6 +44,8 @@ _MUCH_LONGER = 4
 _STEPS_AHEAD = 2
 #: An engine may work on while the loop is blocked, so a block must cover this much of what is unexplained.
 _LEAST_BLOCKED = 0.8
+#: A part with less than this share of the time is too small to be named in place of what is unknown.
+_LEAST_CAUSE = 0.1
 _GAPS_READ = 100_000
 
 
@@ -188,6 +190,8 @@ def _mean(point: Point, requests: Requests, chosen: Ints, staggered: bool) -> Sp
     # The wait for the steps under way is in no engine's queue time, and is no fault.
     telling = known | {"unknown": known["unknown"] - _STEPS_AHEAD * (point.metrics.chunk_gap_ms.p50 or 0)}
     if "own_prefill" not in known or point.metrics.peak_concurrency == 1:
+        telling = known
+    if known[max(telling, key=lambda part: telling[part])] < _LEAST_CAUSE * ttft_ms:
         telling = known
     split = Split(
         requests=len(chosen),
