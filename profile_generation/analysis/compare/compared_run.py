@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import os
 import statistics
@@ -22,7 +21,7 @@ from profile_generation.analysis.point import load_point_data
 from profile_generation.analysis.point_data import PointData
 from profile_generation.store.files import DamagedFile
 from profile_generation.store.folder import load_run, repeat_folder
-from profile_generation.store.recording import Recording, load_recording
+from profile_generation.store.recording import Recording, load_recording, selected
 from profile_generation.store.schema.latency import Metrics
 from profile_generation.store.schema.run import Point, Repeat, Run
 
@@ -118,7 +117,7 @@ def round_metrics(recording: Recording, concurrency: int) -> list[Metrics]:
     found = []
     previous_end_ns = None
     for first, stop in itertools.pairwise(edges):
-        part = _requests(recording, first, stop)
+        part = selected(recording, np.arange(first, stop))
         metrics, window = latency.metrics([part]), latency.window_ns(part)
         if window is None or (previous_end_ns is not None and window[1] <= previous_end_ns):
             return []
@@ -131,12 +130,3 @@ def round_metrics(recording: Recording, concurrency: int) -> list[Metrics]:
         previous_end_ns = window[1]
         found.append(metrics)
     return found
-
-
-def _requests(recording: Recording, first: int, stop: int) -> Recording:
-    chunks = slice(recording.first_chunk[first], recording.last_chunk[stop - 1] + 1)
-    cuts = {"request": slice(first, stop), "chunk": chunks}
-    kinds = {each.name: each.name.partition("_")[0] for each in dataclasses.fields(recording)}
-    arrays = {name: getattr(recording, name)[cuts[kind]] for name, kind in kinds.items() if kind in cuts}
-    facts = {name: values[first:stop] for name, values in recording.facts.items()}
-    return dataclasses.replace(recording, **arrays, facts=facts)
