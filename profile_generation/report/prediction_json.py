@@ -90,6 +90,7 @@ def _capacity(found: PredictedCapacity) -> Json:
         "replicas_low": found.replicas("high"),
         "replicas_high": found.replicas("low"),
         "gpus": found.gpus,
+        "gpus_source": found.gpu_source,
         "cost_per_hour": found.cost_per_hour(),
         "cost_per_million_output_tokens": found.cost_per_million(prompts_too=False),
         "cost_per_million_tokens": found.cost_per_million(prompts_too=True),

@@ -16,13 +16,21 @@ from profile_generation import Point, Run
 from profile_generation.analysis.compare.result import Comparison
 from profile_generation.cli.main import MEASURING_COMMANDS, OTHER_COMMANDS, other_parser
 from profile_generation.cli.measure import build_parser
+from profile_generation.predict.answer import Answer, VariantAnswer
+from profile_generation.predict.capacity import PredictedCapacity
+from profile_generation.predict.outcome import FIGURES
+from profile_generation.predict.prediction import Estimate
+from profile_generation.predict.variants import PredictedPoint, Variant
 from profile_generation.protocol.names import FACTS, SERIES, WARNINGS
 from profile_generation.report import csv_file
 from profile_generation.report.csv_file import write_results
+from profile_generation.report.prediction_json import prediction_json
 from profile_generation.report.table import Column
 from profile_generation.report.throughput_csv import append_throughput
 from profile_generation.settings.settings import OPTIONS
+from profile_generation.store.schema.run import Notice
 from profile_generation.worker.request import Request
+from profile_generation.workload.key import PointKey
 
 RELEASES = sorted(Path(__file__).with_name("public-names").glob("*.json"))
 
@@ -57,6 +65,23 @@ def header_of(write):
         return Path(folder, "table.csv").read_text().splitlines()[0].split(",")
 
 
+def prediction_keys():
+    """Those of a point and of a capacity, with every axis. Most of `model` is free to change, and is left out."""
+    key = PointKey(replay_speed=1, image_size="1x1")
+    point = PredictedPoint(key, dict.fromkeys(FIGURES, Estimate(1, 1, 1)), [Notice("", "")])
+    capacity = PredictedCapacity("rate", "found", point, load=Estimate(1, 1, 1))
+    variant = VariantAnswer(Variant(key, [], None, None, []), [point], [capacity])
+    whole = json.loads(prediction_json(Answer(Run(), None, [variant], [])))
+    whole["model"] = {name: whole["model"][name] for name in ("simulated", "measure_next")}
+
+    def paths(value, path=""):
+        for each in value if isinstance(value, list) else [value]:
+            for name, inner in each.items() if isinstance(each, dict) else ():
+                yield from (path + name, *paths(inner, f"{path}{name}."))
+
+    return list(paths(whole))
+
+
 def public_names():
     parsers = {command: build_parser(command) for command in MEASURING_COMMANDS}
     parsers |= {command: other_parser(command) for command in OTHER_COMMANDS}
@@ -72,6 +97,7 @@ def public_names():
         "throughput.csv": header_of(lambda path: append_throughput(Run(), [Point(id="")], path)),
         "run.json": list(run_keys),
         "compare --json": list(dict(keys_of(msgspec.inspect.type_info(Comparison)))),
+        "predict --json": prediction_keys(),
         "Python": profile_generation.__all__,
         "methods": methods_of(run_keys.values()),
         "Point.requests()": [name for name in point.requests() if not name.startswith("fact_")],
