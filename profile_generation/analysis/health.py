@@ -25,6 +25,8 @@ SLOWDOWNS = {
 CLOCK_DROP, POWER_CAP_CLOCK_DROP = 0.10, 0.25
 THROTTLED_SHARE = 0.05
 FULL_CACHE = 0.98
+#: The warnings that something besides its load slowed a point.
+DISTURBANCES = ("gpu_shared", "client_bound", "gpu_throttled", "host_busy")
 
 
 def annotate(point: Point, point_data: PointData) -> None:

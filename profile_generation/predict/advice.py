@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from profile_generation.backends.table import backend_of
+from profile_generation.predict.capacity import why_missed
 from profile_generation.predict.load import Lengths
-from profile_generation.predict.question import sessions_of
+from profile_generation.predict.question import Question, sessions_of
 from profile_generation.predict.variants import PredictedPoint, Variant
-from profile_generation.settings.config import command_line
+from profile_generation.settings.config import command_line, saved_form
 from profile_generation.settings.option import options_of
 from profile_generation.settings.settings import OPTIONS, setting_name
 from profile_generation.settings.traffic import TrafficOptions
@@ -23,6 +24,8 @@ Shape = tuple[int, int]
 #: One more run goes no further than this many times the highest measured load.
 _FURTHEST = 8
 _MOST_LEVELS = 5
+#: A load within this factor of a measured one would tell nothing new.
+_NEAR = 1.25
 #: Engines keep a few tokens of their context for themselves.
 _CONTEXT_SLACK = 64
 #: What describes the run's load or its files, and not its engine. The old seed would repeat cached prompts.
@@ -33,34 +36,54 @@ _DATA = (
     *("dataset", "dataset_name", "num_prompts", "duration", "sharegpt_output_len", "max_prompt_tokens"),
     *("random_input_len", "random_output_len", "random_range_ratio", "scale_lengths"),
 )
+#: What chooses the requests of a trace that `predict` was given, and judges them.
+_TRACE = (
+    "dataset",
+    "window",
+    "scale_lengths",
+    "max_prompt_tokens",
+    "num_prompts",
+    "duration",
+    "concurrency",
+    "slo",
+)
 _LENGTH_REASONS = {"prompt_length", "output_length"}
 
 
 @dataclass(frozen=True)
 class Advice:
-    #: What is new in the command.
-    concurrency: list[int]
-    shapes: list[Shape]
-    #: It measures the run's own loads too, since a model is fitted to one run.
+    #: Unless it replays a trace, it measures the run's own loads too, since a model is fitted to one run.
     command: str
+    #: What is new in the command.
+    concurrency: Sequence[int] = ()
+    shapes: Sequence[Shape] = ()
+    stagger: bool = False
+    replay_speed: float | None = None
 
 
-def advice(run: Run, variants: Sequence[Variant], points: Sequence[PredictedPoint]) -> Advice | None:
+def advice(
+    run: Run, question: Question, variants: Sequence[Variant], points: Sequence[PredictedPoint]
+) -> Advice | None:
     """For variants that one command can measure, and the points that were predicted for them."""
     models = [each.model for each in variants if each.model]
     fitted = [point for model in models for point in model.points]
     points = [point for point in points if point.load and not point.failed]
     if not points:
         return None
+    values = _engine_settings(run, variants[0])
+    if question.dataset.timed and all(point.prediction.figures for point in points):
+        return _replay(question, values, points)
     levels = sorted({sessions_of(point) for point in fitted})
     new_levels = _new_levels(levels, points)
     fitted_ids = {point.id for point in fitted}
     own = [point for each in variants for point in each.points if point.id in fitted_ids]
     shapes = [(p.prompt_tokens, p.completion_tokens) for p in own if p.prompt_tokens and p.completion_tokens]
     new_shapes = [shape for shape in _new_shapes(points) if shape not in shapes]
-    if not (new_levels or new_shapes):
+    stagger = any(point.prediction.overlap_unseen for point in points)
+    if not (new_levels or new_shapes or stagger):
         return None
-    values = _engine_settings(run, variants[0])
+    if stagger or "stagger" in run.given:
+        values["stagger"] = run.settings.get("stagger") or "auto"
     spread = np.linspace(0, len(levels) - 1, min(len(levels), _MOST_LEVELS)).round().astype(int)
     values["concurrency"] = sorted({*(levels[index] for index in spread), *new_levels})
     has_data = run.settings.get("dataset") or run.settings.get("dataset_name") == "random"
@@ -75,8 +98,26 @@ def advice(run: Run, variants: Sequence[Variant], points: Sequence[PredictedPoin
         values["prompt_tokens"], values["completion_tokens"] = map(list, zip(*shapes))
         if isinstance(context := values.get("session_len"), int):
             values["session_len"] = max(context, *(sum(shape) + _CONTEXT_SLACK for shape in new_shapes), 0)
+    return Advice(_command(command, values), new_levels, new_shapes, stagger)
+
+
+def _replay(question: Question, values: dict[str, Any], points: list[PredictedPoint]) -> Advice:
+    """No closed loop has a trace's bursts, so the trace itself is replayed, at the highest speed that should pass."""
+    s = question.settings
+    good = [
+        point.key.replay_speed or 1
+        for point in points
+        if not (why_missed(point, question.limits) if s.slo else point.prediction.queue_growing)
+    ]
+    speed = max(good, default=min(point.key.replay_speed or 1 for point in points))
+    values.pop("session_len", None)  # it was for the run's own lengths
+    values |= {name: value for name, value in saved_form(s).items() if name in _TRACE and name in s.given}
+    return Advice(_command("throughput", values | {"replay_speed": speed}), replay_speed=speed)
+
+
+def _command(command: str, values: dict[str, Any]) -> str:
     values = {name: value for name, value in values.items() if command in OPTIONS[name].commands}
-    return Advice(new_levels, new_shapes, command_line(command, values, values))
+    return command_line(command, values, values)
 
 
 def _sessions(point: PredictedPoint) -> int:
@@ -107,7 +148,10 @@ def _new_levels(levels: list[int], points: list[PredictedPoint]) -> list[int]:
             ((each.high - each.low) / each.value for each in point.figures.values() if each), default=0
         )
 
-    between = [point for point in kept_up if _sessions(point) not in levels and width(point)]
+    def is_new(point: PredictedPoint) -> bool:
+        return not any(level / _NEAR < _sessions(point) < level * _NEAR for level in levels)
+
+    between = [point for point in kept_up if is_new(point) and width(point)]
     return [min(_sessions(max(between, key=width)), _FURTHEST * levels[-1])] if between else []
 
 

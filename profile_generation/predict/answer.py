@@ -50,14 +50,14 @@ def answer(run: Run, question: Question) -> Answer:
     by_name: dict[object, list[VariantAnswer]] = {}
     for each in answers:
         by_name.setdefault(each.variant.key.varied.get("variant"), []).append(each)
-    found = (_advice(run, group) for group in by_name.values())
+    found = (_advice(run, question, group) for group in by_name.values())
     return Answer(run, question, answers, [each for each in found if each])
 
 
-def _advice(run: Run, answers: list[VariantAnswer]) -> Advice | None:
+def _advice(run: Run, question: Question, answers: list[VariantAnswer]) -> Advice | None:
     points = [point for each in answers for point in each.all_points]
     points += [found.untold for each in answers for found in each.capacities if found.untold]
-    return advice(run, [each.variant for each in answers], points)
+    return advice(run, question, [each.variant for each in answers], points)
 
 
 def _trace_warnings(question: Question) -> list[Notice]:

@@ -14,7 +14,7 @@ from profile_generation.predict.load import Load
 from profile_generation.predict.model import Model
 from profile_generation.predict.outcome import FIGURES, Outcome, percentile_in
 from profile_generation.predict.prediction import Estimate, Prediction, Reason
-from profile_generation.predict.reach import beyond, place, unknowable
+from profile_generation.predict.reach import beyond, overlap_unseen, place, unknowable
 from profile_generation.predict.simulate import simulate
 from profile_generation.store.recording import Floats
 
@@ -104,6 +104,7 @@ def judge(model: Model, trial: Trial, figures: Sequence[str]) -> Prediction:
             limit for limit in peaks if trial.mostly([limit in r.limits_reached for r in runs])
         ),
         queue_growing=trial.mostly([each.queue_growing for each in runs]),
+        overlap_unseen=overlap_unseen(model, float(np.mean([each.overlapping for each in runs]))),
         in_flight=trial.in_flight,
         duration_s=float(np.mean([each.duration_s for each in runs])),
     )

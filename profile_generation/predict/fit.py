@@ -26,7 +26,7 @@ from profile_generation.predict.steps import rebuild
 from profile_generation.protocol.recorder import FAILED
 from profile_generation.store.recording import Recording
 from profile_generation.store.schema.inputs import Inputs
-from profile_generation.store.schema.run import Point, Run
+from profile_generation.store.schema.run import Point, Repeat, Run
 
 #: Short requests survive more often, so a point with more failures than this misleads.
 _MOST_FAILED = 0.05
@@ -42,7 +42,7 @@ def fit(run: Run, points: Sequence[Point]) -> Model:
     replays, left_out = [], {}
     for point in points:
         point_data, damaged = load_point_data(run, point)
-        reasons = [_unusable(each) for each in point_data.recordings]
+        reasons = [_unusable(each.recording, each.repeat) for each in point_data.measured if each.recording]
         for recording, reason in zip(point_data.recordings, reasons):
             if not reason:
                 used.append((point, point_data.inputs, recording))
@@ -101,7 +101,9 @@ def misfits(model: Model) -> list[tuple[str, str, float]]:
     return sorted(found, key=lambda each: -abs(each[2]))
 
 
-def _unusable(r: Recording) -> str:
+def _unusable(r: Recording, repeat: Repeat) -> str:
+    if repeat.incomplete:  # The requests that were in flight shared its steps, and are not in the recording.
+        return "it was cut short"
     if not r.ok.any():
         return "no request succeeded"
     if (failed := float((r.request_outcome == FAILED).mean())) > _MOST_FAILED:

@@ -9,13 +9,15 @@ from functools import cached_property
 import numpy as np
 
 from profile_generation.analysis import latency
-from profile_generation.store.recording import Floats, Recording
+from profile_generation.analysis.explain.spans import union
+from profile_generation.store.recording import Floats, Ints, Mask, Recording
 
 #: Any of ttft, tpot, e2e, itl and chunk_gap with mean, max or a percentile may be asked for, as may each rate.
 FIGURES = ("ttft.p50", "ttft.p95", "tpot.p50", "e2e.p50", "output_tok_per_s")
 RATES = ("output_tok_per_s", "total_tok_per_s", "requests_per_s")
 #: A point has too many gaps to keep, so they are kept as this many evenly spaced quantiles.
 GAP_QUANTILES = 4001
+_EDGE_STEPS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,8 @@ class Outcome:
     duration_s: float
     #: The mean number of requests in flight.
     in_flight: float
+    #: The share of the requests whose first token came in the middle of another's reply.
+    overlapping: float = 0.0
     #: Of a simulation: the most that one step held of "sequences", "context_tokens" and "prefill_tokens".
     peaks: dict[str, float] = field(default_factory=dict)
     #: Of a simulation: those of "max_sequences" and "cache_size" that kept a request waiting.
@@ -62,6 +66,12 @@ def rates_of(requests: int, prompt_tokens: int, output_tokens: int, duration_s: 
     return {name: count / duration_s for name, count in zip(RATES, counts)} if duration_s > 0 else {}
 
 
+def overlaps(first_ns: Ints, last_ns: Ints, tokens: Ints) -> Mask:
+    """See `Outcome.overlapping`. A reply's ends are left out, where requests in lockstep meet by jitter."""
+    edge_ns = _EDGE_STEPS * (last_ns - first_ns) // np.maximum(tokens - 1, 1) + 1
+    return union(first_ns + edge_ns, last_ns - edge_ns).holds(first_ns)
+
+
 def measured_outcome(recordings: Sequence[Recording]) -> Outcome:
     samples = {}
     for name in latency.SAMPLES:
@@ -78,4 +88,8 @@ def measured_outcome(recordings: Sequence[Recording]) -> Outcome:
         sum(int(r.request_output_tokens[r.ok].sum()) for r in recordings),
         duration_s,
     )
-    return Outcome(samples, rates, duration_s, float(samples["e2e"].sum()) / 1e3 / duration_s)
+    in_flight = float(samples["e2e"].sum()) / 1e3 / duration_s
+    overlapping = [
+        overlaps(*latency.generating_ns(r, r.ok), r.request_output_tokens[r.ok]) for r in recordings
+    ]
+    return Outcome(samples, rates, duration_s, in_flight, float(np.concatenate(overlapping).mean()))

@@ -33,10 +33,12 @@ class Prediction:
     #: Those of the same two that keep requests waiting.
     limits_reached: tuple[str, ...] = ()
     queue_growing: bool = False
+    #: Its prompts come during others' replies, which the run never showed.
+    overlap_unseen: bool = False
     #: The mean number of requests in flight, and how long the point would take to measure.
     in_flight: float | None = None
     duration_s: float | None = None
 
     @property
     def extrapolated(self) -> bool:
-        return bool(self.beyond)
+        return bool(self.beyond) or self.overlap_unseen

@@ -12,6 +12,8 @@ from profile_generation.store.recording import Floats
 
 #: Lengths or loads within this factor count as the same.
 _SAME = 1.1
+#: The share of overlapping requests from which a load's figures rest on them, and from which a point shows them.
+_OVERLAP_TELLS, _OVERLAP_SHOWS = 0.05, 0.2
 
 
 def _spans(lengths: Lengths) -> dict[str, tuple[float, float]]:
@@ -44,6 +46,16 @@ def beyond(model: Model, load: Load, in_flight: float | None) -> dict[str, float
         elif least < known[name][0] / _SAME and most < known[name][0]:
             found[name] = least / known[name][0]
     return found
+
+
+def overlap_unseen(model: Model, overlapping: float) -> bool:
+    """Whether a load's prompts come during others' replies, while those of the run did not.
+
+    Sessions in lockstep show neither what a prompt waits for, nor whether its time holds up the others. A delay
+    outside the engine looks the same as a prefill there.
+    """
+    seen = max(each.measured.overlapping for each in model.points)
+    return overlapping >= _OVERLAP_TELLS and seen < min(_OVERLAP_SHOWS, overlapping / 2)
 
 
 def place(load: Load, in_flight: float) -> Floats:

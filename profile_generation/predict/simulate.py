@@ -10,12 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from profile_generation.analysis.backlog import backlog
+from profile_generation.analysis.latency import NS_PER_MS
 from profile_generation.predict.load import Lengths, Load
 from profile_generation.predict.model import Engine
-from profile_generation.predict.outcome import GAP_QUANTILES, Outcome, rates_of
+from profile_generation.predict.outcome import GAP_QUANTILES, Outcome, overlaps, rates_of
 from profile_generation.predict.scheduler import Request, SimulatedEngine
 from profile_generation.protocol.recorder import OK
-from profile_generation.store.recording import Floats, Mask, Recording
+from profile_generation.store.recording import Floats, Ints, Mask, Recording
 
 _DRAWN_AT_ONCE = 256
 
@@ -117,12 +118,14 @@ def _outcome(
         "itl": gaps / engine.scheduler.tokens_per_step,
     }
     duration_s = float(last.max() - start.min()) / 1e3
-    queue = backlog(_first_tokens(start, first, last)) if load.open_loop else None
+    start_ns, first_ns, last_ns = ((each * NS_PER_MS).astype(np.int64) for each in (start, first, last))
+    queue = backlog(_first_tokens(start_ns, first_ns, last_ns)) if load.open_loop else None
     return Outcome(
         samples,
         rates_of(len(start), int(prompt.sum()), int(output.sum()), duration_s),
         duration_s,
         in_flight=float(samples["e2e"].sum()) / 1e3 / duration_s,
+        overlapping=float(overlaps(first_ns, last_ns, output.astype(np.int64)).mean()),
         peaks=dict(simulated.peaks),
         limits_reached=frozenset(simulated.limits_reached),
         queue_growing=bool(queue and queue.growing),
@@ -130,9 +133,8 @@ def _outcome(
     )
 
 
-def _first_tokens(start_ms: Floats, first_ms: Floats, last_ms: Floats) -> Recording:
+def _first_tokens(start: Ints, first: Ints, last: Ints) -> Recording:
     """The requests as a recording of their first chunks, so that a queue is judged as a measured one is."""
-    start, first, last = ((each * 1e6).astype(np.int64) for each in (start_ms, first_ms, last_ms))
     numbers, zeros, ones = np.arange(len(start)), np.zeros_like(start), np.ones_like(start)
     causes = np.full(len(start), "")
     requests = (numbers, zeros, numbers, ones, ones, start, start, last, zeros + OK, ones, ones, causes)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from profile_generation.analysis.health import DISTURBANCES
 from profile_generation.analysis.point import load_point_data
 from profile_generation.errors import UsageError
 from profile_generation.predict.bands import predict
@@ -78,7 +79,7 @@ def _variant(run: Run, points: list[Point]) -> Variant:
         model = fit(run, points)
     except UsageError as error:
         return Variant(key, points, inputs, None, [Notice("not_predictable", str(error))])
-    warnings = []
+    warnings = list(_disturbances(points, model))
     if wrong := misfits(model):
         point_id, figure, error_share = wrong[0]
         worst = next(name_of(each) for each in points if each.id == point_id)
@@ -95,6 +96,18 @@ def _variant(run: Run, points: list[Point]) -> Variant:
         )
         warnings.append(Notice("workload_simplified", message))
     return Variant(key, points, inputs, model, warnings)
+
+
+def _disturbances(points: list[Point], model: Model) -> Iterator[Notice]:
+    """A model reproduces a slowed engine as well as a sound one, so the points' own warnings must pass on."""
+    fitted = [point for point in points if point.id not in model.left_out]
+    for code in DISTURBANCES:
+        if count := sum(any(each.code == code for each in point.warnings) for point in fitted):
+            message = (
+                f"{count} of the {len(fitted)} fitted points had this warning, so the predictions may be too "
+                f"slow. Mend its cause, and measure them again with --resume --redo {code}."
+            )
+            yield Notice(code, message)
 
 
 def unpredicted(variant: Variant, key: PointKey) -> PredictedPoint:
@@ -158,6 +171,12 @@ def _warnings(prediction: Prediction, failed: Point | None) -> Iterator[Notice]:
             for name, factor in prediction.beyond.items()
         ]
         yield Notice("extrapolated", f"Beyond the run: {'; '.join(parts)}.")
+    if prediction.overlap_unseen:
+        message = (
+            "Here prompts arrive during others' replies, which the run hardly showed. How they hold each other "
+            "up is a guess that the band does not cover. Measure with --stagger."
+        )
+        yield Notice("extrapolated", message)
     if prediction.assumed_absent:
         unknown = " or ".join(LIMITS[name] for name in prediction.assumed_absent)
         message = (

@@ -143,7 +143,10 @@ def _advice(advice: Advice) -> str:
     new = [f"c{each}" for each in advice.concurrency] + [
         f"{prompt}→{output}" for prompt, output in advice.shapes
     ]
+    new += ["staggered sessions"] if advice.stagger else []
     sentence = f"Measuring {', '.join(new)} would help most. This does so, beside the run's own points:"
+    if advice.replay_speed:
+        sentence = f"Replaying the trace at speed {advice.replay_speed:g} would check this best:"
     return f"\n{sentence}\n{folded_command(advice.command)}"
 
 

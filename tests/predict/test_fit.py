@@ -163,6 +163,19 @@ def test_a_burst_may_reach_the_first_step_whole(tmp_path):
     assert figures["ttft.p95"].value == pytest.approx(20, rel=0.02)
 
 
+def test_sessions_in_lockstep_do_not_show_prompts_that_arrive_during_replies(tmp_path, plain):
+    def rounds(sessions):
+        starts = [(at, session) for at in (0, 131, 262) for session in range(sessions)]
+        return recording(*(request(at, range(at + 20, at + 131, 10), session=n) for at, n in starts))
+
+    model = fitted(tmp_path, [(each, rounds(each)) for each in (1, 4, 8)])
+    assert not predict(model, Load(model.lengths, 6, requests=18)).extrapolated
+    for load in ({"concurrency": 6, "stagger_s": 0.13}, {"rate": 20}):
+        found = predict(model, Load(model.lengths, requests=36, **load))
+        assert found.overlap_unseen and found.extrapolated
+        assert not predict(plain, Load(plain.lengths, requests=36, **load), most_runs=1).overlap_unseen
+
+
 def test_steps_that_scatter_widen_the_band(plain):
     def width(step_error):
         model = dataclasses.replace(plain, step_error=step_error)
@@ -221,3 +234,11 @@ def test_points_that_would_mislead_are_left_out(tmp_path):
     assert model.left_out == {"001": "26% of its requests failed", "002": "its tokens were not streamed"}
     with pytest.raises(UsageError, match="000: its tokens were not streamed"):
         fitted(tmp_path / "none", [(4, whole)])
+
+
+def test_a_repeat_that_was_cut_short_is_left_out(tmp_path):
+    run = new_run(tmp_path)
+    for concurrency, each in levels(PLAIN, (1, 2)):
+        add_point(run, [(each, None)], concurrency=concurrency)
+    run.points[1].repeats[0].incomplete = True
+    assert fit(run, run.points).left_out == {"001": "it was cut short"}

@@ -13,6 +13,7 @@ from typing import Any
 
 from profile_generation.analysis.compare.compared_run import ComparedRun
 from profile_generation.analysis.compare.result import Difference
+from profile_generation.analysis.health import DISTURBANCES
 from profile_generation.backends.table import backend_of
 from profile_generation.settings.option import flag
 from profile_generation.settings.settings import ENGINE_FLAGS, OPTIONS
@@ -23,7 +24,6 @@ from profile_generation.workload.key import PointKey, named_axes
 _TOKENS_TOLERANCE = 0.01
 #: A pool that is a share of free memory moves a little from one load to the next.
 _CAPACITY_TOLERANCE = 0.02
-_DISTURBED = ("gpu_shared", "client_bound", "gpu_throttled", "host_busy")
 #: Settings that the points themselves or an entry of the unfair list already show.
 _SHOWN_ELSEWHERE = {
     *(name for name in PointKey.__struct_fields__ if name != "replay_speed"),  # one speed is not in the key
@@ -129,7 +129,7 @@ class _View:
         return "simulated" if self.point.simulated else "real"
 
     def disturbances(self) -> str:
-        found = {each.code for each in self.point.warnings if each.code in _DISTURBED}
+        found = {each.code for each in self.point.warnings if each.code in DISTURBANCES}
         if any(repeat.host_shared for repeat in self.point.repeats):
             found.add("host_shared")
         return ", ".join(sorted(found)) or "none"
