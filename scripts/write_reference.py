@@ -58,7 +58,8 @@ def _note(name: str) -> str:
     if name not in OPTIONS:
         return ""
     option, note = OPTIONS[name], ""
-    for command, default in option.defaults.items():
+    # A help text that states its own default has the last word.
+    for command, default in ({} if "(default:" in option.help else option.defaults).items():
         shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
         note += f" ({command}: {'none' if shown is None else 'on' if shown is True else shown})"
     return note if option.commands == COMMANDS else f"{note} [{', '.join(option.commands)}]"

@@ -100,7 +100,7 @@ def summary(dataset: Dataset, path: str, speed: float) -> str:
         pace = (
             f"over {duration_text(trace[-1].start_s or 0)}, {rate:,.4g} a second" if rate else "all at once"
         )
-        parts.append(f"{len(trace):,} requests {pace}")
+        parts.append(f"{len(trace):,} requests {pace}" if len(trace) > 1 else "One request")
     elif dataset.chained:
         thinks_s = [sum(each.think_s or 0 for each in chain) for chain in chains(trace)]
         sessions = f"{len(thinks_s):,} session{'s' if len(thinks_s) > 1 else ''}"
