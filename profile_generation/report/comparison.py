@@ -40,25 +40,19 @@ def tables(comparison: Comparison) -> list[Table]:
     return [table for table in found if table.rows]
 
 
-def pair_name(pair: PointKey) -> str:
-    return name_of(pair)
-
-
 def _differences(title: str, differences: list[Difference], comparison: Comparison) -> Table:
     compared = sum(pair.a_status == pair.b_status == "ok" for pair in comparison.points)
 
     def where(each: Difference) -> str:
         everywhere = len(each.points) == compared
-        return (
-            "all" if everywhere else some([pair_name(comparison.points[n]) for n in each.points], MOST_NAMED)
-        )
+        return "all" if everywhere else some([name_of(comparison.points[n]) for n in each.points], MOST_NAMED)
 
     return Table(title, ["what", "A", "B", "points"], [[d.what, d.a, d.b, where(d)] for d in differences])
 
 
 def _not_compared(comparison: Comparison) -> Table:
     rows = [
-        [pair_name(pair), pair.a_status, pair.b_status]
+        [name_of(pair), pair.a_status, pair.b_status]
         for pair in comparison.points
         if not (comparison.capacities or pair.a_status == pair.b_status == "ok")
     ]
@@ -92,7 +86,7 @@ def difference_cell(change: Change) -> str:
 def _row(pair: Pair, change: Change) -> list[str]:
     rounds = "round" in (change.a.sample, change.b.sample)
     return [
-        pair_name(pair),
+        name_of(pair),
         change.metric,
         value_cell(change.a, change.unit),
         value_cell(change.b, change.unit),
@@ -121,9 +115,7 @@ def _changes(comparison: Comparison) -> Table:
         )
     if any(change.paired for _, change in pairs):
         notes.append("Repeats are paired by their pass over the grid, which cancels drift between passes.")
-    if trends := [
-        f"{c.metric} at {pair_name(pair)} ({c.trend:+.1%})" for pair, c in pairs if may_be_trend(c)
-    ]:
+    if trends := [f"{c.metric} at {name_of(pair)} ({c.trend:+.1%})" for pair, c in pairs if may_be_trend(c)]:
         notes.append(
             f"These drift steadily from pass to pass: {some(trends, MOST_NAMED)}. Part of their change "
             "may be drift. Measure again once the machine is steady."

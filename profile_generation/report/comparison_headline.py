@@ -14,13 +14,13 @@ from profile_generation.report.comparison import (
     answer_cell,
     difference_cell,
     may_be_trend,
-    pair_name,
     search_name,
     value_cell,
 )
 from profile_generation.report.headline import Headline, Tone
 from profile_generation.report.table import ABSENT, Table, some, trimmed
 from profile_generation.store.schema.traffic import answered_load
+from profile_generation.workload.key import name_of
 
 #: The changes that are listed, beside all of those that fail the gate.
 _MOST_LISTED = 6
@@ -75,7 +75,7 @@ def _judged(comparison: Comparison) -> Iterator[_Judged]:
     yield from (_Judged(search_name(each), each.change) for each in comparison.capacities if each.change)
     for pair in comparison.points:
         counted = (change for change in pair.changes if change.gate or not comparison.capacities)
-        yield from (_Judged(pair_name(pair), change, pair.equal_tokens) for change in counted)
+        yield from (_Judged(name_of(pair), change, pair.equal_tokens) for change in counted)
 
 
 def _lost(comparison: Comparison) -> Iterator[_Lost]:
@@ -87,7 +87,7 @@ def _lost(comparison: Comparison) -> Iterator[_Lost]:
     for pair in comparison.points:
         broke = pair.a_status == "ok" and pair.b_status not in ("ok", "missing", "pending", "interrupted")
         if pair.gate == "failed" or (broke and not comparison.capacities):
-            yield _Lost(pair_name(pair), pair.a_status, pair.b_status)
+            yield _Lost(name_of(pair), pair.a_status, pair.b_status)
 
 
 def _urgency(each: _Judged) -> tuple[bool, bool, float]:
@@ -167,7 +167,7 @@ def _table(lost: Sequence[_Lost], listed: Sequence[_Judged]) -> Table:
 
 def _gate_doubts(comparison: Comparison, judged: Sequence[_Judged]) -> Iterator[str]:
     undecided, close = defaultdict(list), []
-    if unequal := [pair_name(pair) for pair in comparison.points if pair.gate == "undecided"]:
+    if unequal := [name_of(pair) for pair in comparison.points if pair.gate == "undecided"]:
         undecided[_UNEQUAL_TOKENS] = unequal
     for each in (each for each in judged if each.equal_tokens):
         change = each.change

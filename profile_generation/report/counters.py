@@ -10,6 +10,7 @@ from profile_generation.analysis.explain.candidate_causes import kv_usage
 from profile_generation.report.table import GIB
 from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.store.samples import Samples
+from profile_generation.store.schema.run import Point
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Counter:
     values: Floats
 
 
-def counters(recording: Recording, samples: Samples | None) -> list[Counter]:
+def counters(point: Point, recording: Recording, samples: Samples | None) -> list[Counter]:
     """Those with a known value, from the last reading before the requests to the first after them."""
     found = []
     if samples is not None and samples.gpu_used_bytes.size:
@@ -34,7 +35,8 @@ def counters(recording: Recording, samples: Samples | None) -> list[Counter]:
         found.append(Counter("KV in use", "GiB", times_ns, used_bytes / GIB))
     if samples is not None and samples.power_w.size:
         found.append(Counter("GPU power", "W", samples.sensor_ns, samples.power_w.sum(axis=1)))
-    if samples is not None:
+    # Behind a URL the sampled processes are our client's, so the point has no host memory.
+    if samples is not None and point.memory.host_peak_bytes is not None:
         found.append(Counter("host memory", "GiB", samples.host_ns, samples.host_bytes / GIB))
     for name in ("running", "waiting"):
         found.append(Counter(name, "requests", *recording.readings(f"{name}_requests")))

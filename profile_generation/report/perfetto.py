@@ -20,7 +20,7 @@ from profile_generation.report.table import label, titled
 from profile_generation.store.files import replacing
 from profile_generation.store.recording import Ints, Recording
 from profile_generation.store.samples import Samples
-from profile_generation.store.schema.run import Run
+from profile_generation.store.schema.run import Point, Run
 
 PERFETTO_FILE = "perfetto.json"
 #: The chunk slices that a run's repeats share. A browser would not open ten million of them.
@@ -52,13 +52,13 @@ def write_perfetto(run: Run) -> None:
                 if each.recording is not None:
                     process += 1
                     name = titled(f"{label(point)}, repeat {each.repeat.index + 1}", [point])
-                    events = list(_events(each.recording, each.samples, process, name, most))
+                    events = list(_events(point, each.recording, each.samples, process, name, most))
                     file.write((b",\n" if process > 1 else b"") + msgspec.json.encode(events)[1:-1])
         file.write(b"]}\n")
 
 
 def _events(
-    recording: Recording, samples: Samples | None, pid: int, name: str, most: int
+    point: Point, recording: Recording, samples: Samples | None, pid: int, name: str, most: int
 ) -> Iterator[_Event]:
     chunks, total = _slowest_gaps(recording, most)
     if len(chunks) < total:
@@ -68,7 +68,7 @@ def _events(
         yield _Event("M", "thread_name", pid, _thread(pid, session), 0, args={"name": f"session {session}"})
     yield from _requests(recording, pid)
     yield from _chunks(recording, samples, pid, chunks)
-    for counter in counters(recording, samples):
+    for counter in counters(point, recording, samples):
         for time_us, value in zip(_us(recording, counter.times_ns), counter.values.tolist()):
             yield _Event("C", counter.name, pid, 0, time_us, args={counter.unit: value})
 

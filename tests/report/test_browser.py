@@ -61,6 +61,9 @@ def test_a_failed_gate_is_on_the_first_screen_and_worse_does_not_look_like_bette
         assert page.inner_text(".headline").startswith("Gate: failed.")
         assert_answer_on_first_screen(page, screen)
         assert style(page, "details td.bad", "color") != style(page, "details td.good", "color")
+        if screen is PHONE:  # where the verdict's own column is out of view
+            worse, better = (style(page, f"details tr:has(.{n}) td", "boxShadow") for n in ("bad", "good"))
+            assert "none" != worse != better != "none"
 
 
 def test_the_theme_is_the_system_s_until_it_is_switched_and_paper_is_light(browser, tmp_path):
@@ -97,6 +100,16 @@ def test_names_stay_text_and_failed_points_are_shown(browser, tmp_path):
         assert column(page, 2) == ["out_of_memory", "ok", "partial", "failed"]
         assert MARKUP in page.inner_text("#chart-throughput + .key").replace("\u200b", "")
         assert page.locator("#chart-tail-chunk_gap_ms").count() == 1
+
+
+def test_a_load_that_was_measured_twice_has_one_name_in_tables_and_charts(browser, tmp_path):
+    write_html(grid(tmp_path, loads=(1, 2, 2), lengths=((16, 4),)))
+    with opened(browser, tmp_path / "report.html") as page:
+        drawn(page)
+        names = ["c1 16→4", "c2 16→4", "c2 16→4 #2"]
+        assert column(page, 1) == page.locator("#point option").all_text_contents() == names
+        assert page.eval_on_selector("#chart-throughput", "(chart) => chart.data[0].hovertext") == names
+        assert page.eval_on_selector("#chart-tail-itl_ms", "(c) => c.data.map((e) => e.meta.name)") == names
 
 
 def test_a_run_in_which_nothing_worked_says_so(browser, tmp_path):

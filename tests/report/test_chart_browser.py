@@ -8,7 +8,7 @@ import pytest
 
 from profile_generation.report.html.page import write_html
 from profile_generation.store.schema.repeats import Interval
-from tests.support.browser import PHONE, drawn, opened, text_faults
+from tests.support.browser import PHONE, click_on, drawn, middle, opened, text_faults
 from tests.support.recordings import recording, request
 from tests.support.saved_runs import add_planted, add_point, grid, new_run
 
@@ -79,24 +79,8 @@ def points_by_chart(page):
     return {name: page.eval_on_selector(f"#chart-{name}", POINTS) for name in EVERY_CHART}
 
 
-def middle(page, selector):
-    page.locator(selector).evaluate("(each) => each.scrollIntoView({ block: 'center', behavior: 'instant' })")
-    box = page.locator(selector).bounding_box()
-    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-
-def click_on(page, selector):
-    """Plotly's handles lie over its marks, and take a click only for the mark that they last showed."""
-    place = middle(page, selector)
-    page.mouse.move(*place)
-    page.wait_for_selector(".hovertext")
-    page.mouse.click(*place)
-    page.wait_for_selector("#selection")
-    drawn(page)
-
-
-def saved(page, chart):
-    """Saves a chart, and lays out the picture's SVG as `#slide`. Returns the picture's lines of text."""
+def saved(page, chart, texts="> svg > text"):
+    """Saves a chart, and lays out the picture's SVG as `#slide`. Returns its `texts` and the colours of its key."""
     page.evaluate(
         "() => { window.Image = function () { return (window.slide = document.createElement('img')); }; }"
     )
@@ -107,7 +91,7 @@ def saved(page, chart):
     assert size == tuple(2 * int(px) for px in re.search(r'width="(\d+)" height="(\d+)"', svg).groups())
     page.evaluate("(svg) => document.body.insertAdjacentHTML('beforeend', `<div id=slide>${svg}</div>`)", svg)
     assert text_faults(page, "#slide > svg") == []
-    lines = page.locator("#slide > svg > text").all_text_contents()
+    lines = page.locator(f"#slide {texts}").all_text_contents()
     colours = page.eval_on_selector_all(
         "#slide [aria-hidden]", "(all) => all.map((e) => e.getAttribute('stroke'))"
     )
@@ -188,7 +172,7 @@ def test_a_stall_bar_opens_the_repeat_that_stalled(page):
     assert saved(page, "#sessions")[0][0].startswith("Sessions over time at c3")
 
 
-def test_a_drag_zooms_and_a_double_click_goes_back(page):
+def test_a_drag_zooms_the_saved_chart_too_and_a_double_click_goes_back(page):
     ends = "document.getElementById('sessions').layout.xaxis.range[0]"
     x, y = middle(page, "#sessions .nsewdrag >> nth=0")
     page.mouse.move(x, y)
@@ -196,6 +180,9 @@ def test_a_drag_zooms_and_a_double_click_goes_back(page):
     page.mouse.move(x + 100, y, steps=2)
     page.mouse.up()
     page.wait_for_function(f"() => {ends} > 0")
+    zoomed = page.locator("#sessions .xtick").all_text_contents()
+    assert "0" not in zoomed and "0" not in saved(page, "#sessions", ".xtick")[0]
+    x, y = middle(page, "#sessions .nsewdrag >> nth=0")
     # Plotly counts two clicks as one double click only if they come this close, which a busy machine may miss.
     page.eval_on_selector("#sessions", "(chart) => (chart._context.doubleClickDelay = 60_000)")
     page.mouse.dblclick(x, y)

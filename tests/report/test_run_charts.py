@@ -19,6 +19,14 @@ def test_a_run_in_which_nothing_worked_or_nothing_streamed(tmp_path):
     assert ids[:4] == ["trade-off", "throughput", "load-e2e_ms", "tail-e2e_ms"]
 
 
+def test_the_speeds_of_a_replay_share_one_frontier(tmp_path):
+    run = new_run(tmp_path)
+    for speed, times_ms in ((1.0, [10, 20]), (2.0, [1, 2])):
+        add_point(run, [(recording(request(0, times_ms)), None)], concurrency=None, replay_speed=speed)
+    frontier = run_charts(run, None, False).chapters["Throughput"][0].traces[0]
+    assert {y for y in frontier["y"] if y > 0} == {1000}
+
+
 def test_chunks_get_their_gaps_charted_and_a_failed_point_keeps_its_timeline(tmp_path):
     run = new_run(tmp_path)
     add_point(run, [(recording(request(0, [100, (130, 3), (160, 3)])), None)])

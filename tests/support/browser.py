@@ -45,6 +45,22 @@ def drawn(page):
     page.wait_for_selector("body[aria-busy=false]")
 
 
+def middle(page, selector):
+    page.locator(selector).evaluate("(each) => each.scrollIntoView({ block: 'center', behavior: 'instant' })")
+    box = page.locator(selector).bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def click_on(page, selector):
+    """Plotly's handles lie over its marks, and take a click only for the mark that they last showed."""
+    place = middle(page, selector)
+    page.mouse.move(*place)
+    page.wait_for_selector(".hovertext")
+    page.mouse.click(*place)
+    page.wait_for_selector("#selection")
+    drawn(page)
+
+
 def text_faults(page, selector):
     """Each text that covers another, or leaves its part of the page, in the parts that `selector` names."""
     return page.evaluate(_TEXT_FAULTS, selector)

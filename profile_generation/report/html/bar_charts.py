@@ -55,6 +55,8 @@ def memory_charts(points: Sequence[Point]) -> list[Chart]:
             whole: dict[str, int | None] = {"total": memory.host_peak_bytes}
             on_host.append((point, _parts(point, memory.host_peak_bytes) if model_on_host else whole))
     gpu_caption = "Peak, summed over the GPUs in use. An engine reserves its KV pool whatever the load."
+    sources = dict.fromkeys(point.sources.get("memory.gpu_peak_bytes", "") for point, _ in on_gpu)
+    gpu_caption += "".join(f" The total is {each}." for each in sources if each.startswith("estimated"))
     host_caption = (
         "Peak of the engine's processes. Memory that is reserved and never touched is not resident."
     )
@@ -91,8 +93,6 @@ def _memory(chart_id: str, title: str, caption: str, stacks: Sequence[Stack]) ->
         for part, name in _MEMORY_FIGURES.items()
         if any(parts.get(part) and estimated(point, "memory", name) for point, parts in stacks)
     ]
-    if chart_id == "gpu-memory" and any(estimated(point, "memory", "gpu_peak_bytes") for point, _ in stacks):
-        guessed.append("the total")
     if guessed:
         caption += f" Estimated: {', '.join(guessed)}."
     return _chart(chart_id, title, caption, scaled, _MEMORY_COLOURS, "memory", unit)

@@ -10,7 +10,7 @@ from profile_generation.report.curves import Curve, frontier, load_axis, load_of
 from profile_generation.report.html import plot
 from profile_generation.report.html.plot import Chart, Json
 from profile_generation.report.standing import passes, unsustained
-from profile_generation.report.table import at, label
+from profile_generation.report.table import at
 from profile_generation.store.schema.run import Point
 from profile_generation.store.schema.traffic import Objective
 from profile_generation.workload.key import identity
@@ -33,7 +33,8 @@ def shown_latencies(points: Sequence[Point]) -> list[str]:
     if any((point.metrics.tokens_per_chunk or 1) > 1 for point in points):
         names.append("chunk_gap_ms")
     names = [name for name in names if any(getattr(point.metrics, name).count for point in points)]
-    return [*names, "e2e_ms"] if len(names) % 2 or not names else names
+    judged = any(objective.metric == "e2e_ms" for objective in _objectives(points))
+    return [*names, "e2e_ms"] if judged or len(names) % 2 or not names else names
 
 
 def estimate_note(points: Sequence[Point], name: str) -> str:
@@ -64,7 +65,7 @@ def _points(curves: list[Curve]) -> list[Point]:
     return [point for curve in curves for point in curve.points]
 
 
-def _objectives(points: list[Point]) -> list[Objective]:
+def _objectives(points: Sequence[Point]) -> list[Objective]:
     return next((point.slo.objectives for point in points if point.slo), [])
 
 
@@ -72,8 +73,9 @@ def _flawed(point: Point) -> bool:
     return point.status != "ok" or bool(point.slo and not passes(point))
 
 
-def _hover_name(point: Point) -> str:
-    words = plot.text(label(point))
+def _hover_note(point: Point) -> str:
+    """What follows the point's name, which the page puts first."""
+    words = ""
     if point.metrics.requests_failed:
         words += f" ({point.metrics.requests_failed} requests failed)"
     if (
@@ -101,7 +103,7 @@ def _line(
         "meta": {"curve": index},
         "x": plot.rounded([x(point) for point in curve.points], 6),
         "y": plot.rounded([y(point) for point in curve.points], 6),
-        "hovertext": [_hover_name(point) for point in curve.points],
+        "hovertext": [_hover_note(point) for point in curve.points],
         "customdata": [point.id for point in curve.points],
         "hovertemplate": f"<b>%{{hovertext}}</b><br>{hover}<extra></extra>",
         "line": {"color": colour, "width": 2},

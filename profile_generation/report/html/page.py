@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import html
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,10 +17,7 @@ from profile_generation.report.html.run_charts import plotly_js, run_charts
 from profile_generation.report.html.tiles import tiles
 from profile_generation.report.reproduce import distinct, recipe, setup
 from profile_generation.report.standing import fastest_of
-from profile_generation.report.table import (
-    Table,
-    numeric_columns,
-)
+from profile_generation.report.table import Table, numeric_columns
 from profile_generation.settings.option import flag
 from profile_generation.store.files import write_text
 from profile_generation.store.schema.run import Run
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     import jinja2
 
 HTML_FILE = "report.html"
+_FLAG = re.compile(r"(?<![\w-])--?[a-z][a-z-]{0,32}")
 
 
 def write_html(run: Run, predicting: bool = False) -> list[str]:
@@ -89,6 +89,11 @@ def _value(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _whole_flags(text: str) -> str:
+    """The text as HTML in which no line breaks at the hyphens of a flag."""
+    return _FLAG.sub(r'<span class="flag">\g<0></span>', html.escape(text))
+
+
 def _render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
 
@@ -106,4 +111,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals["numeric_columns"] = numeric_columns
+    environment.globals["whole_flags"] = _whole_flags
     return environment

@@ -105,6 +105,7 @@ def _points(run: Run, all_curves: list[Curve]) -> dict[str, Json]:
     return {
         point.id: {
             "name": names[point.id],
+            "number": names[point.id].removeprefix(label(point)),
             "curve": indices.get(curve_identity(point)),
             "depth": round(depths.get(point.id, 1), 2),
             "simulated": point.simulated,

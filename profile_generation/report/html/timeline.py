@@ -89,7 +89,7 @@ def _timeline(point: Point, title: str, repeat: _Repeat, worst: bool, most: int)
     # All kinds of stall share one allowance.
     allowances = [most // (sum(each.stall for each in kinds) if kind.stall else 1) for kind in kinds]
     traces = [_trace(kind, rows, recording.start_ns, span_ns, n) for kind, n in zip(kinds, allowances)]
-    shown = [each for each in counters(recording, samples) if each.unit != "requests"][:_MOST_COUNTERS]
+    shown = [each for each in counters(point, recording, samples) if each.unit != "requests"][:_MOST_COUNTERS]
 
     rows_px = min(max(18 * len(rows), 96), 420)
     plot_px = rows_px + len(shown) * (_COUNTER_PX + _GAP_PX)
@@ -121,6 +121,8 @@ def _timeline(point: Point, title: str, repeat: _Repeat, worst: bool, most: int)
         traces.append(_counter_trace(counter, number, recording.start_ns, max(most // 4, 8)))
 
     caption = "The wait for a first token holds the prefill and any time in a queue."
+    if samples and len(samples.gpu_uuid):
+        caption += " GPU readings are whole GPUs', summed, whoever uses them."
     if len(point.repeats) > 1:
         title += f", repeat {repeat.index + 1} of {len(point.repeats)}"
         if any(repeat.lost_ms.values()):

@@ -12,7 +12,6 @@ from profile_generation.report.html import plot
 from profile_generation.report.html.load_charts import LATENCIES, estimate_note
 from profile_generation.report.html.plot import Chart, Json
 from profile_generation.report.html.thinning import NAMED_ONE_IN, tail_curve
-from profile_generation.report.table import label
 from profile_generation.store.recording import Floats, Ints, Recording
 from profile_generation.store.schema.run import Point
 
@@ -120,7 +119,7 @@ def line_traces(lines: list[tuple[Point, tuple[Floats, Floats]]], hover: str) ->
     return [
         {
             "mode": "lines" if len(x) > 1 else "markers",
-            "meta": {"point": point.id, "name": plot.text(label(point)), "floor": _floor(y)},
+            "meta": {"point": point.id, "floor": _floor(y)},
             "x": plot.rounded(x, 6),
             "y": plot.rounded(y),
             "hovertemplate": f"<b>%{{meta.name}}</b><br>{hover}<extra></extra>",

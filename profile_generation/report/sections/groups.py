@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from profile_generation.analysis.figures import estimated
 from profile_generation.analysis.latency import too_few
+from profile_generation.report.sections.latency import (
+    DISTRIBUTION_HEADERS,
+    distribution_cells,
+    percentile_cell,
+)
 from profile_generation.report.sections.traffic import objective_cells, objective_headers
 from profile_generation.report.table import (
-    ABSENT,
     Column,
     Table,
     count,
     figure,
-    qualified,
     row_name,
     source_notes,
     titled,
 )
-from profile_generation.store.schema.groups import Group
 from profile_generation.store.schema.run import Point, Run
 
 COLUMNS: list[Column] = []
@@ -28,7 +29,6 @@ _SHORT_NAMES = {
     "e2e_ms": "e2e",
     "first_answer_ms": "answer",
 }
-_PERCENTS = (50, 75, 90, 95, 99)
 
 
 def tables(run: Run) -> list[Table]:
@@ -44,12 +44,6 @@ def tables(run: Run) -> list[Table]:
         chosen = [point for point in points if point.id in ends] or points
         found += [_latencies(field, chosen), _objectives(field, chosen), _distributions(field, points)]
     return [table for table in found if table.rows or (table.notes and not table.detail)]
-
-
-def _percentile(point: Point, group: Group, name: str, percent: int) -> str:
-    found = getattr(group.metrics, name)
-    value, estimate = getattr(found, f"p{percent}"), estimated(point, "metrics", name)
-    return ABSENT if value is None else qualified(figure(value), estimate, too_few(found, percent))
 
 
 def _notes(points: list[Point], rows: list[list[str]]) -> list[str]:
@@ -79,7 +73,7 @@ def _latencies(field: str, points: list[Point]) -> Table:
                 count(found.requests_ok),
                 count(found.requests_failed),
                 *map(figure, means),
-                *(_percentile(point, group, *each) for each in shown),
+                *(percentile_cell(point, found, *each) for each in shown),
             ]
         )
     headers = ["point", field, "ok", "failed", "mean\nprompt", "mean\noutput"]
@@ -106,22 +100,13 @@ def _objectives(field: str, points: list[Point]) -> Table:
 
 def _distributions(field: str, points: list[Point]) -> Table:
     rows = [
-        [
-            row_name(point),
-            group.name,
-            name,
-            count(found.count),
-            figure(found.mean),
-            figure(found.min),
-            *(_percentile(point, group, name, percent) for percent in _PERCENTS),
-            figure(found.max),
-        ]
+        [row_name(point), group.name, *distribution_cells(point, group.metrics, name)]
         for point in points
         for group in point.groups
         for name in _SHORT_NAMES
-        if (found := getattr(group.metrics, name)).count
+        if getattr(group.metrics, name).count
     ]
-    headers = ["point", field, "metric", "samples", "mean", "min", *(f"p{n}" for n in _PERCENTS), "max"]
+    headers = ["point", field, *DISTRIBUTION_HEADERS]
     return Table(
         titled(f"Distributions by {field}", points), headers, rows, _notes(points, rows), detail=True
     )

@@ -28,6 +28,7 @@ SIMULATED = "SIMULATED: no model ran"
 #: The percentiles that each table shows, as pairs of latency and percent.
 _IN_OVERVIEW = [("ttft_ms", 50), ("ttft_ms", 99), ("itl_ms", 50), ("itl_ms", 95), ("itl_ms", 99)]
 _PERCENTS = (50, 75, 90, 95, 99)
+DISTRIBUTION_HEADERS = ["metric", "samples", "mean", "min", *(f"p{n}" for n in _PERCENTS), "max"]
 
 
 def _upstream(name: str, value: Callable[[Point], Any], scale: float = 1, decimals: int = 2) -> Column:
@@ -113,11 +114,19 @@ COLUMNS = [
 ]
 
 
-def _percentile(point: Point, name: str, percent: int) -> str:
-    found: Distribution = getattr(point.metrics, name)
+def percentile_cell(point: Point, metrics: Metrics, name: str, percent: int) -> str:
+    """`metrics` are the point's own, or those of one of its groups."""
+    found: Distribution = getattr(metrics, name)
     value = getattr(found, f"p{percent}")
     estimate = estimated(point, "metrics", name)
     return ABSENT if value is None else qualified(figure(value), estimate, too_few(found, percent))
+
+
+def distribution_cells(point: Point, metrics: Metrics, name: str) -> list[str]:
+    """The cells under `DISTRIBUTION_HEADERS`."""
+    found: Distribution = getattr(metrics, name)
+    percentiles = [percentile_cell(point, metrics, name, percent) for percent in _PERCENTS]
+    return [name, count(found.count), figure(found.mean), figure(found.min), *percentiles, figure(found.max)]
 
 
 def _requests(point: Point) -> str:
@@ -125,7 +134,8 @@ def _requests(point: Point) -> str:
     return ABSENT if ok is None else f"{ok:,}/{ok + (failed or 0):,}"
 
 
-def _notes(run: Run, percentiles: list[tuple[str, int]]) -> list[str]:
+def _notes(run: Run, percentiles: list[tuple[str, int]], *keys: str) -> list[str]:
+    """`keys` names the sources of the table's figures, other than its latencies."""
     thin = any(too_few(getattr(p.metrics, name), n) for p in run.points for name, n in percentiles)
     notes = ["* too few samples for this percentile; measure more requests."] if thin else []
     if any(point.incomplete for point in run.points):
@@ -133,7 +143,7 @@ def _notes(run: Run, percentiles: list[tuple[str, int]]) -> list[str]:
     sources = [
         point.sources.get(key, "")
         for point in run.points
-        for key in ("metrics.output_tok_per_s", "metrics.ttft_ms", "metrics.itl_ms", "memory.gpu_peak_bytes")
+        for key in ("metrics.ttft_ms", "metrics.itl_ms", *keys)
     ]
     return notes + [f"~ {source}." for source in dict.fromkeys(sources) if source.startswith("estimated")]
 
@@ -151,7 +161,7 @@ def _overview(run: Run, suffix: str) -> Table:
                 qualified(figure(getattr(point.metrics, name)), estimated(point, "metrics", name))
                 for name in ("output_tok_per_s", "total_tok_per_s")
             ),
-            *(_percentile(point, *each) for each in _IN_OVERVIEW),
+            *(percentile_cell(point, point.metrics, *each) for each in _IN_OVERVIEW),
             qualified(figure(point.metrics.chunk_gap_ms.max), estimated(point, "metrics.chunk_gap_ms")),
             figure(point.metrics.tokens_per_chunk),
             marked(gib_per_gpu(point.memory), point.sources.get("memory.gpu_peak_bytes", "")),
@@ -159,23 +169,20 @@ def _overview(run: Run, suffix: str) -> Table:
         for point in run.points
     ]
     notes = ["TTFT: time to first token. ITL: latency of each later token. Gap: the wait between two chunks."]
-    notes += _notes(run, _IN_OVERVIEW)
+    notes += _notes(run, _IN_OVERVIEW, "metrics.output_tok_per_s", "memory.gpu_peak_bytes")
     tones = {(row, 1): "bad" for row, point in enumerate(run.points) if point.status not in ("ok", "pending")}
     return Table(f"Latency and throughput{suffix}", headers, rows, notes, tones=tones)
 
 
 def _distributions(run: Run, suffix: str) -> Table:
     rows = [
-        [row_name(point), name, count(found.count), figure(found.mean), figure(found.min)]
-        + [_percentile(point, name, percent) for percent in _PERCENTS]
-        + [figure(found.max)]
+        [row_name(point), *distribution_cells(point, point.metrics, name)]
         for point in run.points
         for name in SAMPLES
-        if (found := getattr(point.metrics, name)).count
+        if getattr(point.metrics, name).count
     ]
     notes = _notes(run, [(name, percent) for name in SAMPLES for percent in _PERCENTS])
-    headers = ["point", "metric", "samples", "mean", "min", "p50", "p75", "p90", "p95", "p99", "max"]
-    return Table(f"Distributions{suffix}", headers, rows, notes, detail=True)
+    return Table(f"Distributions{suffix}", ["point", *DISTRIBUTION_HEADERS], rows, notes, detail=True)
 
 
 def _by_gpu(run: Run) -> Table:

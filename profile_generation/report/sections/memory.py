@@ -107,10 +107,9 @@ def _peaks(run: Run, points: list[Point]) -> Table:
         row.append(_cell(point, "gpu_peak_bytes", 1 / len(gpus)) if gpus else ABSENT)
         node_gpus = len(machine.gpus)
         row.append(_cell(point, "gpu_peak_bytes", node_gpus / len(gpus)) if gpus and node_gpus else ABSENT)
-    notes.append(
-        "GPU peaks are the GPU's use above its level before loading, unless marked by process, and "
-        "include any reserved KV pool. Per node is an extrapolation: per GPU × the node's GPUs."
-    )
+    if any(point.memory.gpu_before_load_bytes is not None for point in points):
+        notes.append("GPU peaks are the GPU's use above its level before loading, unless marked by process.")
+    notes.append("A GPU peak includes any reserved KV pool. Per node is per GPU × the node's GPUs.")
     notes += source_notes(points, {"memory.gpu_peak_bytes": "GPU peak"})
     return Table(titled("Memory", points), headers, rows, notes)
 
@@ -121,7 +120,8 @@ def _footprint(points: list[Point]) -> Table:
     for point in points:
         cells = {name: _cell(point, name) for name in _PARTS}
         if (fraction := point.memory.kv_used_peak_fraction) is not None:
-            cells["kv_used_peak_bytes"] += f" ({percent(fraction)})"
+            used, of_pool = cells["kv_used_peak_bytes"], percent(fraction)
+            cells["kv_used_peak_bytes"] = of_pool if used == ABSENT else f"{used} ({of_pool})"
         share = point.memory.cache_max_entry_count
         weights, pool, *rest = cells.values()
         rows.append([row_name(point), weights, pool, ABSENT if share is None else f"{share:g}", *rest])
@@ -148,10 +148,15 @@ def _by_gpu(points: list[Point]) -> Table:
             kinds = {name: _kind(point, f"gpu_{name}") for name in _GPU_LEVELS}
             kinds |= {name: "estimated" if several else _kind(point, name) for name in _GPU_PARTS}
             cells = [marked(getattr(gpu, name), kind, size) for name, kind in kinds.items()]
-            rows.append([row_name(point), str(gpu.index), gpu.scope, *cells])
+            rows.append(
+                [row_name(point), str(gpu.index), "process" if gpu.scope == "process" else "GPU", *cells]
+            )
     headers = ["point", "GPU", "measured\nper", "before\nloading", "added by\nloading", "added at\nthe peak"]
     headers += ["weights", "KV pool\n(reserved)", "KV in use\nat the peak", "other\nmemory"]
     # With one GPU a point, the other two tables already show all this.
     detail = all(len(point.memory.gpus) <= 1 for point in points)
-    notes = source_notes(points, {"memory.gpus": "split"})
+    split = [point for point in points if any(getattr(point.memory, name) for name in _GPU_PARTS)]
+    notes = source_notes(points, {"memory.gpu_peak_bytes": "peak"}) + source_notes(
+        split, {"memory.gpus": "split"}
+    )
     return Table(titled("Footprint by GPU", points), headers, rows, notes, detail)

@@ -2,6 +2,7 @@
 const curveMenu = document.getElementById("curve");
 const timelineMenu = document.getElementById("point");
 const selectionBar = document.getElementById("selection");
+const pointRows = document.querySelectorAll("tr[data-point]");
 // A curve's index and a point's id. Null means all curves, and no point.
 const selection = { curve: null, point: null };
 let timeline = null;
@@ -22,7 +23,7 @@ function panel(element, chartNow) {
   const save = made("button", { type: "button", textContent: "Save", title: "Save this chart as a PNG" });
   save.addEventListener("click", () => {
     const chart = chartNow();
-    saveSlide(chart, chart.point ? `Sessions over time at ${chart.title}` : chart.title, selection);
+    saveSlide(chart, chart.point ? `Sessions over time at ${chart.title}` : chart.title, selection, element.layout);
   });
   const tools = made("div", { className: "tools" });
   tools.append(zoom, save);
@@ -111,10 +112,9 @@ function select(change, chosenTimeline) {
     timelineMenu.replaceChildren(...options);
     timelineMenu.value = timeline.id;
   }
-  for (const row of document.querySelectorAll("tr[data-point], tr[data-curve]")) {
-    const id = row.dataset.point;
-    row.hidden = id ? !inCurve(id, selection) : ![null, Number(row.dataset.curve)].includes(curve);
-    row.classList.toggle("selected", id === point);
+  for (const row of pointRows) {
+    row.hidden = !inCurve(row.dataset.point, selection);
+    row.classList.toggle("selected", row.dataset.point === point);
   }
   const words = [curve === null ? "" : `Only ${data.curves[curve]}`, point && `Selected: ${data.points[point].name}`];
   selectionBar.firstElementChild.textContent = words.filter(Boolean).join(" · ");
@@ -127,6 +127,9 @@ const toggle = (part, value) => select({ [part]: selection[part] === value ? nul
 
 const panels = data.charts.map((chart) => panel(document.getElementById(`chart-${chart.id}`), () => chart));
 if (timelineMenu) panels.push(panel(document.getElementById("sessions"), () => timeline));
+
+// A search measures some loads twice. Their rows are numbered as in the charts.
+for (const row of pointRows) row.cells[0].append(data.points[row.dataset.point].number);
 
 curveMenu?.addEventListener("change", () => select({ curve: curveMenu.value ? Number(curveMenu.value) : null }));
 timelineMenu?.addEventListener("change", () => {

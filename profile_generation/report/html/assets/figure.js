@@ -94,6 +94,7 @@ function colourLines(figure, selection) {
     const ofCurve = curve === null ? "--neutral" : `--series-${curve}`;
     const color = byPoint ? `--series-${order.indexOf(trace.meta.point)}` : ofCurve;
     trace.name = markup(byPoint ? name : (data.curves[curve] ?? "no throughput"));
+    trace.meta.name = markup(name);
     trace.opacity = byPoint || trace.meta.point === selection.point ? 1 : 0.25 + 0.75 * depth;
     trace.line = { width: ids.length <= 40 ? 1.75 : 1, ...trace.line, color };
     trace.marker = { ...trace.marker, color };
@@ -102,7 +103,11 @@ function colourLines(figure, selection) {
   if (!byPoint) figure.notes.push("Fainter lines have less load.");
 }
 
+// A marker's name shows under the pointer, and its load beside it where there are few.
 function nameMarkers({ traces }) {
+  for (const trace of traces.filter(({ meta, customdata }) => meta && customdata)) {
+    trace.hovertext = trace.hovertext.map((note, n) => markup(data.points[trace.customdata[n]].name) + note);
+  }
   const named = traces.filter((trace) => trace.textposition);
   if (named.flatMap((trace) => trace.x).length <= MOST_LABELS) for (const trace of named) trace.mode += "+text";
 }

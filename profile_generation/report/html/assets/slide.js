@@ -1,11 +1,15 @@
 // Saves a chart as a picture that needs no page around it: title, model, chart, whole key and caption.
-// The picture is the same from any screen.
+// The picture is the same from any screen, and is zoomed as far as `shown`, the layout of the chart in the page.
 const SLIDE = { widthPx: 900, chartPx: 360, marginPx: 24, scale: 2 };
 
-async function slideOf(chart, title, selection) {
+async function slideOf(chart, title, selection, shown) {
   const { widthPx, marginPx } = SLIDE;
   const innerPx = widthPx - 2 * marginPx;
   const figure = figureOf(chart, selection, innerPx, Math.max(chart.height_px, SLIDE.chartPx));
+  for (const name of ["xaxis", "yaxis"]) {
+    const { range, autorange, fixedrange } = shown?.[name] ?? {};
+    if (range && !autorange && !fixedrange) figure.layout[name].range = range;
+  }
   const parts = [];
   let y = marginPx;
   const write = (line, x, top, sizePx, colour, weight = 400) =>
@@ -58,9 +62,9 @@ async function chartSvg(figure) {
   }
 }
 
-async function saveSlide(chart, title, selection) {
+async function saveSlide(chart, title, selection, shown) {
   const image = new Image();
-  image.src = `data:image/svg+xml,${encodeURIComponent(await slideOf(chart, title, selection))}`;
+  image.src = `data:image/svg+xml,${encodeURIComponent(await slideOf(chart, title, selection, shown))}`;
   await image.decode();
   const canvas = document.createElement("canvas");
   [canvas.width, canvas.height] = [image.width * SLIDE.scale, image.height * SLIDE.scale];
