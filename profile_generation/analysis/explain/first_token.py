@@ -45,7 +45,7 @@ _STEPS_AHEAD = 2
 #: An engine may work on while the loop is blocked, so a block must cover this much of what is unexplained.
 _LEAST_BLOCKED = 0.8
 #: A part with less than this share of the time is too small to be named in place of what is unknown.
-_LEAST_CAUSE = 0.1
+_LEAST_CAUSE = 0.2
 _GAPS_READ = 100_000
 
 
