@@ -101,6 +101,15 @@ def test_a_capacity_keeps_its_doubt_and_its_tile_has_the_same_throughput(tmp_pat
     assert answer.doubts[0].startswith("Passed, then missed when measured again: c8")
 
 
+@pytest.mark.parametrize("code", ["client_bound", "gpu_shared"])
+def test_a_capacity_gets_no_tick_where_the_miss_may_not_be_the_engine_s(tmp_path, code):
+    run = within_15_ms(tmp_path, (8, 20), (4, 10))
+    run.capacity = conclude(settings_of(run.command, run.settings, run.given), run.points, found=True)
+    assert headline(run).tone == "good"
+    run.points[0].warnings.append(Notice(code, "Why."))
+    assert (headline(run).tone, headline(run).doubts) == ("warning", ["Why."])
+
+
 @pytest.mark.parametrize(
     ("factor", "gates", "tone", "words"),
     [

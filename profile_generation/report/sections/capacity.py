@@ -5,7 +5,14 @@ from __future__ import annotations
 from profile_generation.analysis.capacity import TOO_SHORT, is_disturbed, is_lost, why_missed
 from profile_generation.analysis.cost import sustained
 from profile_generation.analysis.figures import estimated
-from profile_generation.report.sections.capacities import has_several, replicas_cell, replicas_note, wavering
+from profile_generation.report.doubts import DOUBTS
+from profile_generation.report.sections.capacities import (
+    deciding,
+    has_several,
+    replicas_cell,
+    replicas_note,
+    wavering,
+)
 from profile_generation.report.table import Column, Table, figure, label, titled
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity
@@ -22,22 +29,23 @@ _BUSY = (
     "On a quiet host, go on with --resume --redo host_busy."
 )
 COLUMNS: list[Column] = []
-#: The warnings that cast doubt on the answer.
-_DOUBTS = ("slo_few_samples", "slo_unmeasured", "prompts_reused")
 
 
 def tables(run: Run) -> list[Table]:
     if (capacity := run.capacity) is None or has_several(run):
         return []
-    rows = [["answer", answer(run, capacity)], *map(list, details(run, capacity).items())]
+    rows = [["answer", answer(run, capacity)], *map(list, _details(run, capacity).items())]
     notes = doubts(run, capacity) + replicas_note([capacity])
     return [Table(titled("Capacity", run.points), ["", "result"], rows, notes)]
 
 
 def doubts(run: Run, capacity: Capacity) -> list[str]:
-    decisive = _point(run, capacity.point or capacity.missed_point)
-    notes = [notice.message for notice in decisive.warnings if notice.code in _DOUBTS] if decisive else []
-    return notes + ([_BUSY] if capacity.host_busy else []) + wavering(run.points)
+    """Each warning of the deciding probes once. The limit and a busy host have words of their own."""
+    notes: dict[str, str] = {}
+    for notice in (notice for point in deciding(run, capacity) for notice in point.warnings):
+        if notice.code in DOUBTS and notice.code not in ("host_busy", capacity.binding):
+            notes.setdefault(notice.code, notice.message)
+    return [*notes.values(), *([_BUSY] if capacity.host_busy else []), *wavering(run.points)]
 
 
 def _point(run: Run, point_id: str | None) -> Point | None:
@@ -84,7 +92,7 @@ def throughput(point: Point) -> str:
     return f"{hedge}{figure(sustained(point).output_tok_per_s)} output tokens/s {basis(point)}"
 
 
-def details(run: Run, capacity: Capacity) -> dict[str, str]:
+def _details(run: Run, capacity: Capacity) -> dict[str, str]:
     """What limits the answer, and the figures at it, by their headings."""
     found = {"limited by": cause} if (cause := limit(run, capacity)) else {}
     if best := _point(run, capacity.point):
