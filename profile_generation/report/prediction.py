@@ -156,7 +156,7 @@ def _capacity(found: PredictedCapacity, question: Question) -> list[str]:
         return ["Unknown: the run cannot tell. See the warnings."]
     why = _BINDING.get(found.binding or "", f"{found.binding} would be missed")
     if found.load is None:
-        return [f"None: even at {_load(found.point.key)}, {why}."]
+        return [f"None: even at {_load(found.point.key)}, {why}.", *_doubts(found)]
     load = {
         "concurrency": "{} session" if found.load.value == 1 else "{} sessions",
         "rate": "{} requests/s",
@@ -171,10 +171,13 @@ def _capacity(found: PredictedCapacity, question: Question) -> list[str]:
         f"One replica serves {'at least ' if found.outcome == 'upper_bound' else ''}{amount} within {objectives}."
     ]
     lines.append(f"Above that, {why}." if found.binding else "That is the search's upper bound.")
-    if codes := dict.fromkeys(warning.code for warning in found.point.warnings):
-        meanings = (WARNINGS[code].meaning if code in WARNINGS else code for code in codes)
-        lines.append(f"Mind the warnings: {'; '.join(meanings)}.")
-    return lines + _fleet(found)
+    return lines + _doubts(found) + _fleet(found)
+
+
+def _doubts(found: PredictedCapacity) -> list[str]:
+    codes = dict.fromkeys(warning.code for warning in found.point.warnings)
+    meanings = [WARNINGS[code].meaning if code in WARNINGS else code for code in codes]
+    return [f"Mind the warnings: {'; '.join(meanings)}."] if meanings else []
 
 
 def _fleet(found: PredictedCapacity) -> list[str]:

@@ -207,6 +207,10 @@ def test_nothing_is_promised_past_a_point_that_failed(tmp_path, predict):
 def test_a_run_that_the_model_cannot_reproduce_is_warned_of(tmp_path, predict):
     run = vllm_run(tmp_path / "run", [*ONE_SHAPE[:2], entry(ONE_SHAPE[2], id="c16-p64-o48.x", concurrency=2)])
     assert "model_misfit" in codes(predict(run, "-c", 3)[0]["points"][0])
+    answer = predict(run, "--slo", "ttft.p50<=5ms", "--search", "concurrency")[1].partition("None: even at")[
+        2
+    ]
+    assert "Mind the warnings" in answer
 
 
 def test_each_variant_has_its_own_model(tmp_path, predict):
