@@ -19,6 +19,7 @@ from profile_generation.report.table import (
     figure,
     label,
     marked,
+    objective_figure,
     qualified,
     source_notes,
 )
@@ -133,7 +134,7 @@ def _figures(run: Run, point: Point, metrics: Metrics) -> Row:
 
 def _objectives(slo: Slo | None) -> Row:
     return {
-        str(each).replace("<=", "\n<="): figure(each.value_ms) + ("" if each.met else " miss")
+        str(each).replace("<=", "\n<="): objective_figure(each) + ("" if each.met else " miss")
         for each in (slo.objectives if slo else ())
     }
 

@@ -20,7 +20,7 @@ from profile_generation.report.standing import (
     rate_of,
     within_of,
 )
-from profile_generation.report.table import ABSENT, Table, figure, label, names, qualified
+from profile_generation.report.table import ABSENT, Table, figure, label, names, objective_figure, qualified
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity, Objective, answered_load
 
@@ -246,7 +246,7 @@ def _value(objective: Objective) -> str:
     return (
         f"{name} has no sample"
         if objective.value_ms is None
-        else f"{name} is {figure(objective.value_ms)} ms"
+        else f"{name} is {objective_figure(objective)} ms"
     )
 
 

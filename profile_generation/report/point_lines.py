@@ -16,7 +16,7 @@ from profile_generation.report.console import cut, is_terminal, say, width, writ
 from profile_generation.report.ending import shown
 from profile_generation.report.sections.capacity import probe_verdict
 from profile_generation.report.sections.latency import SIMULATED, failures_text, gib_per_gpu
-from profile_generation.report.table import ABSENT, figure, label, qualified
+from profile_generation.report.table import ABSENT, figure, label, objective_figure, qualified
 from profile_generation.store.schema.latency import Distribution, Metrics
 from profile_generation.store.schema.run import Point, Repeat, Run
 
@@ -76,7 +76,7 @@ def _probe_parts(point: Point) -> list[str]:
     rate = qualified(
         figure(sustained(point).output_tok_per_s), estimated(point, "metrics", "output_tok_per_s")
     )
-    parts = [f"{str(each).partition('<=')[0]} {figure(each.value_ms)} ms" for each in point.slo.objectives]
+    parts = [f"{str(each).partition('<=')[0]} {objective_figure(each)} ms" for each in point.slo.objectives]
     first, *others = *parts, f"{rate} tok/s"
     return [f"{verdict}: {first}", *others]
 

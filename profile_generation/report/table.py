@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from profile_generation.store.schema.run import Point
+from profile_generation.store.schema.traffic import Objective
 from profile_generation.workload.key import name_of
 
 ABSENT = "–"
@@ -102,6 +103,16 @@ def figure(value: float | None) -> str:
         0 if size >= 100 or size == 0 else 1 if size >= 10 else 2 if size >= 1 else 3 if size >= 0.01 else 6
     )
     return f"{value:,.{decimals}f}"
+
+
+def objective_figure(objective: Objective) -> str:
+    """Its value, with more decimals where rounding would put it on the wrong side of its limit."""
+    value_ms, limit_ms, text = objective.value_ms, objective.limit_ms, figure(objective.value_ms)
+    for decimals in range(len(text.partition(".")[2]) + 1, 7):
+        if value_ms is None or (float(text.replace(",", "")) <= limit_ms) == (value_ms <= limit_ms):
+            break
+        text = f"{value_ms:,.{decimals}f}"
+    return text
 
 
 def count(value: int | None) -> str:

@@ -3,14 +3,15 @@ import shlex
 import subprocess
 from unittest import mock
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from profile_generation.report.console import folded, folded_command
 from profile_generation.report.layout import lines_of, sparing
-from profile_generation.report.table import ABSENT, Table
+from profile_generation.report.table import ABSENT, Table, figure, objective_figure
 from profile_generation.report.terminal import print_tables
+from profile_generation.store.schema.traffic import Objective
 
 WORDS = st.text("ab 語→=", max_size=150)
 WIDTHS = st.integers(80, 130)
@@ -70,3 +71,15 @@ def test_empty_columns_and_tables_are_left_out(capsys):
     dashes = Table("Energy", ["point", "watts"], [["c1", ABSENT]], ["– watts: no driver."])
     print_tables([dashes, Table("Memory", ["point", "GPU", "host"], [["c1", ABSENT, "26"]])])
     assert capsys.readouterr().out.split() == ["Memory", "point", "host", "─" * 11, "c1", "26"]
+
+
+@given(st.integers(1, 200_000), st.integers(-600, 600))
+@example(10_000, 30)
+@example(10_060, -1)
+def test_a_figure_never_rounds_to_the_other_side_of_its_limit(limit_hundredths, over_hundredths):
+    limit_ms, value_ms = limit_hundredths / 100, max(limit_hundredths + over_hundredths, 1) / 100
+    text = objective_figure(
+        Objective(metric="tpot_ms", statistic="p90", limit_ms=limit_ms, value_ms=value_ms)
+    )
+    assert (float(text.replace(",", "")) <= limit_ms) == (value_ms <= limit_ms)
+    assert abs(value_ms - limit_ms) < 1 or text == figure(value_ms)

@@ -14,6 +14,7 @@ from profile_generation.report.table import (
     at,
     count,
     figure,
+    objective_figure,
     row_name,
     titled,
 )
@@ -189,7 +190,7 @@ def objective_headers(slo: Slo) -> list[str]:
 def objective_cells(slo: Slo, metrics: Metrics, incomplete: bool) -> list[str]:
     return [
         _verdict(slo, incomplete),
-        *(figure(each.value_ms) + ("" if each.met else " miss") for each in slo.objectives),
+        *(objective_figure(each) + ("" if each.met else " miss") for each in slo.objectives),
         count(metrics.requests_failed),
         _share(slo.attainment),
         *map(figure, (slo.goodput_requests_per_s, slo.goodput_tok_per_s)),
