@@ -13,7 +13,7 @@ from profile_generation.report.sections.capacities import (
     replicas_note,
     wavering,
 )
-from profile_generation.report.table import Column, Table, figure, label, titled
+from profile_generation.report.table import Column, Table, figure, label, objective_figure, titled
 from profile_generation.store.schema.run import Point, Run
 from profile_generation.store.schema.traffic import Capacity
 
@@ -99,7 +99,7 @@ def _details(run: Run, capacity: Capacity) -> dict[str, str]:
         rates = sustained(best)
         tokens, requests = figure(rates.output_tok_per_s), figure(rates.requests_per_s)
         found["throughput"] = f"{tokens} output tok/s, {requests} requests/s, {basis(best)}"
-        found |= {str(o): f"{figure(o.value_ms)} ms" for o in (best.slo.objectives if best.slo else ())}
+        found |= {str(o): f"{objective_figure(o)} ms" for o in (best.slo.objectives if best.slo else ())}
     if capacity.gpus and capacity.cost_per_million_tokens:
         stated = capacity.gpus_source == "stated"
         seen = stated or (best and (best.memory.gpus or (best.engine and best.engine.gpu_uuids)))
@@ -118,7 +118,7 @@ def _details(run: Run, capacity: Capacity) -> dict[str, str]:
 def _cause(binding: str, missed: Point) -> str:
     for objective in missed.slo.objectives if missed.slo else ():
         if str(objective) == binding:
-            return f"{objective}: {figure(objective.value_ms)} ms"
+            return f"{objective}: {objective_figure(objective)} ms"
     return _CAUSES.get(binding, f"a probe that {binding.replace('_', ' ')}")
 
 
