@@ -90,7 +90,7 @@ def saved(page, chart, texts="> svg > text"):
     size = struct.unpack(">II", download.value.path().read_bytes()[16:24])
     assert size == tuple(2 * int(px) for px in re.search(r'width="(\d+)" height="(\d+)"', svg).groups())
     page.evaluate("(svg) => document.body.insertAdjacentHTML('beforeend', `<div id=slide>${svg}</div>`)", svg)
-    assert text_faults(page, "#slide > svg") == []
+    assert text_faults(page, "#slide > svg") == [] and "non-scaling-stroke" not in svg
     lines = page.locator(f"#slide {texts}").all_text_contents()
     colours = page.eval_on_selector_all(
         "#slide [aria-hidden]", "(all) => all.map((e) => e.getAttribute('stroke'))"

@@ -78,6 +78,11 @@ def test_an_objective_on_request_latency_has_its_line(page):
     assert "objective e2e.p50<=1300ms" in page.inner_text("#chart-load-e2e_ms + .key")
 
 
+def test_a_group_that_misses_is_marked_and_in_view(page):
+    table = page.locator("details[open]:has(summary:text-is('Objectives by prompt_tokens'))")
+    assert table.locator("tr:has(.bad) > :first-child").all_text_contents() == ["c16 64→48"]
+
+
 def test_a_marker_under_a_predicted_curve_selects_its_groups(page):
     assert "partly predicted" in page.inner_text("figure:has(#chart-throughput) h3")
     click_on(page, "#chart-throughput .scatterlayer .point >> nth=0")

@@ -95,7 +95,10 @@ def _objectives(field: str, points: list[Point]) -> Table:
         if each.statistic.startswith("p")
     )
     notes = ["Some groups have too few samples for an objective's percentile."] if thin else []
-    return Table(titled(f"Objectives by {field}", points), headers, rows, notes)
+    tones = {
+        (row, 2): "bad" for row, (point, _, slo) in enumerate(judged) if not (slo.met or point.incomplete)
+    }
+    return Table(titled(f"Objectives by {field}", points), headers, rows, notes, tones=tones)
 
 
 def _distributions(field: str, points: list[Point]) -> Table:

@@ -55,6 +55,8 @@ async function chartSvg(figure) {
     await plotInto(element, figure, false);
     // Plotly's style sheet, which a picture lacks, makes these handles invisible.
     for (const handles of element.querySelectorAll(".draglayer")) handles.remove();
+    // Lines must grow with the picture's scale, as its text does.
+    for (const path of element.querySelectorAll("path")) path.style.vectorEffect = "";
     return [...element.querySelectorAll(".main-svg")].map((svg) => new XMLSerializer().serializeToString(svg)).join("");
   } finally {
     Plotly.purge(element);
