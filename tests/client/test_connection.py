@@ -188,6 +188,10 @@ def reader(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, contextlib.closing(Clock()):
         patch.setattr(inbox, "compiled", module)
         patch.setattr(connection, "_GRACES_NS", (10**12, 10**12))
+        with Line() as line:  # the kernel may take a moment to begin
+            line.deliver(b"?")
+            while not line.near.recvmsg(1, 64)[1]:
+                line.deliver(b"?")
         yield request.param
 
 
