@@ -393,6 +393,40 @@ def test_localhost_is_refused_for_a_client_node_with_another_address(cluster, tm
     assert not done.folder.exists()
 
 
+_REPLACING = """
+import contextlib, json, sys
+import ray
+from profile_generation.placement.ray.clients import ClientNodes
+from profile_generation.placement.ray.connection import connected
+from profile_generation.settings.settings import make_settings
+from profile_generation.settings.variants import Variant
+from profile_generation.workload.points import plan_points
+
+given = {"model": "m", "url": "http://127.0.0.1:1", "ray": sys.argv[1], "client_nodes": 2}
+specs = plan_points([Variant(make_settings("sweep", given))])
+with connected(sys.argv[1]), contextlib.closing(ClientNodes(specs)) as nodes:
+    nodes.open()
+    before = nodes.for_next_point()
+    for actor in nodes._actors.values():
+        ray.kill(actor)
+        with contextlib.suppress(ray.exceptions.RayError):
+            while ray.get(actor.offer.remote()):
+                pass
+    # One node is gone, and the spare has died so lately that Ray still lists it.
+    _, left = nodes._candidates()
+    ray.nodes = lambda: [left | {"NodeID": ray.NodeID.from_random().hex()}, left]
+    after = {node.name: node for node in nodes.for_next_point()}
+    print(json.dumps([len(after), *(after[node.name] == node for node in before)]))
+"""
+
+
+def test_a_dead_spare_neither_ends_the_run_nor_leaves_a_point_with_fewer_client_nodes(cluster, tmp_path):
+    done = finished(cluster.popen(tmp_path, [sys.executable, "-c", _REPLACING, cluster.address]), tmp_path)
+
+    assert done.status == 0, done.output
+    assert json.loads(done.stdout) == [2, True, False]  # the worker will name the first; the second is new
+
+
 def test_a_lost_client_node_fails_its_requests_and_the_rest_are_kept(cluster, tmp_path):
     with cluster.reference_server() as url:
         shapes = ["-pt", 8, 8, "-ct", 4, 3, "--rate", 20, "--duration", 8, "-w", 0]

@@ -51,21 +51,29 @@ class ClientNodes:
 
     def for_next_point(self) -> tuple[ClientNode, ...]:
         """A lost node is replaced if the cluster has a spare; if not, the worker will fail to reach it."""
-        actors = self._actors
-        lost = [node_id for node_id in actors if not _answers(actors[node_id])]
-        spares = [
-            each for each in self._candidates() if each["NodeID"] in lost or each["NodeID"] not in actors
-        ]
-        for node_id in lost[: len(spares)]:
-            ray.kill(actors.pop(node_id))
-            del self._offers[node_id]
-        self._start(spares[: len(lost)])
+        for node_id in [each for each, actor in self._actors.items() if not _answers(actor)]:
+            self._replace(node_id)
         return tuple(offer.node for offer in self._offers.values())
 
     def close(self) -> None:
         with interrupts.shielded():
             for actor in self._actors.values():
                 ray.kill(actor)
+
+    def _replace(self, lost_id: str) -> None:
+        """Try each spare, and the node itself last, since Ray lists a dead node as alive for a while."""
+        ray.kill(self._actors[lost_id])
+        actors, offers = self._actors, self._offers
+        kept = [node_id for node_id in actors if node_id != lost_id]
+        spares = [each for each in self._candidates() if each["NodeID"] not in kept]
+        for spare in sorted(spares, key=lambda each: each["NodeID"] == lost_id):
+            self._actors = {node_id: actors[node_id] for node_id in kept}
+            self._offers = {node_id: offers[node_id] for node_id in kept}
+            with contextlib.suppress(UsageError):  # the spare is dead too, or unfit
+                return self._start([spare])
+            if actor := self._actors.get(spare["NodeID"]):
+                ray.kill(actor)
+        self._actors, self._offers = actors, offers
 
     def _candidates(self) -> list[_RayNode]:
         """The nodes that are large enough, best first: one with GPUs may hold the server, and this one gathers."""
