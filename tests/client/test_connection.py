@@ -127,7 +127,7 @@ class Line(contextlib.ExitStack):
 
     leaves_open = False
 
-    def __init__(self, api="completions"):
+    def __init__(self, api="completions", tls=None):
         super().__init__()
         self.loop = self.enter_context(contextlib.closing(Loop(Clock())))
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -137,7 +137,7 @@ class Line(contextlib.ExitStack):
         self.near.setblocking(False)
         self.loop.clock.ask_for_stamps(self.near)
         self.reply, self.errors, self.tokens_when_freed, self.sends_ns = new_reply(api), [], [], []
-        self.connection = Connection(self.loop, SimpleNamespace(socket=self.near, tls=None, began_ns=0), self)
+        self.connection = Connection(self.loop, SimpleNamespace(socket=self.near, tls=tls, began_ns=0), self)
         self.connection.send(Exchange(b"?", self.reply, 0, ended=None, freed=self.note_tokens))
 
     def note_tokens(self, _):
@@ -307,3 +307,18 @@ def test_a_connection_that_is_closed_leaves_nothing_for_the_next_with_its_number
         line.loop.run(lambda: True)
         assert line.loop.backlog_bytes == 0
         assert reader == "python" or line.loop._fill_inboxes([(fd, READ)]) == [(fd, READ)]
+
+
+def test_in_a_crowd_reads_over_tls_keep_their_own_stamps_though_decrypted_together(reader):
+    decrypted = []
+    tls = SimpleNamespace(encrypt=bytes, decrypt=lambda data: (decrypted.append(data) or data[::-1], False))
+    with Line(tls=tls) as line:
+        line.loop.is_crowded = True
+        for data in [HEAD, *[chunk(text())] * 3, chunk(DONE) + LAST_CHUNK]:
+            line.sends_ns.append(time.monotonic_ns())
+            line.deliver(data[::-1])
+            line.connection._read()
+        assert not decrypted
+        line.loop.run(lambda: line.errors)
+        assert (line.errors, line.loop.backlog_bytes) == ([None], 0)
+    assert [bisect(line.sends_ns, each) for each in line.reply.record.times_ns] == [2, 3, 4]

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profile_generation.checkpoint.tokenizer import load_tokenizer
+from profile_generation.client.transport import loop
 from profile_generation.client.vocabulary import Vocabulary, word_ids
 from profile_generation.protocol.endpoint import endpoint_of
 from profile_generation.protocol.failures import InputError
@@ -132,7 +133,9 @@ def test_a_wrong_port_path_or_model_is_named():
         assert "plain HTTP" in failure(answers_to_any_name.url.replace("http", "https"))
 
 
-def test_tls_with_a_private_ca(tls):
+@pytest.mark.parametrize("crowd", [1, 256], ids=["decrypted later", "decrypted at once"])
+def test_tls_with_a_private_ca(tls, crowd, monkeypatch):
+    monkeypatch.setattr(loop, "_CROWD", crowd)
     with ScriptedServer(lambda seen: plain(seen, 0.002), tls=tls[0]) as server:
         assert "--ca-file" in failure(server.url)
         with driver_for(server.url, ca_file=tls[1]) as driver:

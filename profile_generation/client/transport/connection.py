@@ -120,12 +120,25 @@ class Connection:
         return self._uploader is not None and not self._uploader.is_done
 
     def _read(self, received: Any = None) -> None:
-        """Read, and plan when to parse."""
-        loop, reads = self._loop, self._reads
+        reads = self._reads
         if (data := reads.read(received, self.exchange is not None)) is None:
             return
         if not self._is_deferred:  # whatever else is planned, a sweep can then free the memory
             self._defer()
+        if not self._tls:
+            self._plan(data)
+        elif not self._loop.is_crowded:
+            self._unseal()
+        elif len(reads.sealed) == 1:  # decrypting costs as much as reading, and it can wait
+            self._loop.backlog.append(self._unseal)
+
+    def _unseal(self) -> None:
+        if (data := self._reads.unseal()) is not None:
+            self._plan(data)
+
+    def _plan(self, data: bytes) -> None:
+        """Decide from the last read when to parse."""
+        loop, reads = self._loop, self._reads
         if not data or data.endswith(_LAST_CHUNK):  # the session's next request waits for the end
             return loop.call_at(reads.latest_ns, self.parse_all)
         self._open_inbox()
@@ -151,8 +164,6 @@ class Connection:
         self.parse_all()
 
     def parse_all(self) -> None:
-        if not (self._reads.pieces or self._reads.has_inbox):
-            return
         reads, size_bytes = self._reads.take()
         exchange, rest = self.exchange, iter(reads)
         if exchange and reads and (isinstance(reads[0], PlainReads) or reads[0][1] >= self.last_ns):

@@ -60,6 +60,7 @@ class Loop:
         self.inboxes: object = (
             inbox.compiled.new_inboxes() if inbox.compiled and clock.kernel_stamps else None
         )
+        self.is_crowded = False
         self._handlers: dict[int, Callable[..., None]] = {}
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
         self._order = itertools.count()
@@ -69,10 +70,12 @@ class Loop:
     def watch(self, fd: int, events: int, handler: Callable[[], None]) -> None:
         (self._poller.modify if fd in self._handlers else self._poller.register)(fd, events)
         self._handlers[fd] = handler
+        self.is_crowded = len(self._handlers) >= _CROWD
 
     def forget(self, fd: int) -> None:
         if self._handlers.pop(fd, None):
             self._poller.unregister(fd)
+            self.is_crowded = len(self._handlers) >= _CROWD
 
     def call_at(self, time_ns: int, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (time_ns, next(self._order), action))
@@ -99,7 +102,7 @@ class Loop:
         self.check_at(monotonic_ns() + _SWEEP_PERIOD_NS, self._sweep_regularly)
         while not finished():
             timeout_ns = 0 if backlog or len(ready) >= _BATCH else timers[0][0] - monotonic_ns()
-            if ready and timeout_ns > 0 and len(handlers) >= _CROWD and self.clock.kernel_stamps:
+            if ready and timeout_ns > 0 and self.is_crowded and self.clock.kernel_stamps:
                 sleep(min(timeout_ns, _NAP_NS) / 1e9)
                 timeout_ns = 0
             ready = self._wait(min(timeout_ns, _HEARTBEAT_NS))
@@ -156,7 +159,7 @@ class Loop:
     def _sweep_regularly(self) -> None:
         # A share of only what is left would dwindle once the streams fall silent, and the last would wait long.
         self._deferred_counts.append(len(self.deferred))
-        share = _SWEEP_PERIOD_NS / self.crowd_wait_ns if len(self._handlers) >= _CROWD else 1
+        share = _SWEEP_PERIOD_NS / self.crowd_wait_ns if self.is_crowded else 1
         self._sweep(math.ceil(share * max(self._deferred_counts)))
         self.check_at(monotonic_ns() + _SWEEP_PERIOD_NS, self._sweep_regularly)
 

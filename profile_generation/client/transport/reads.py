@@ -21,7 +21,8 @@ class Reads:
     """Reads come from Python, or from the compiled reader while it has an inbox. They count in the loop's backlog."""
 
     __slots__ = (
-        "_bytes", "_fd", "_loop", "_socket", "_tls", "can_compile", "fault", "has_inbox", "latest_ns", "pieces", "unstamped",
+        "_bytes", "_fd", "_loop", "_socket", "_tls", "can_compile", "fault", "has_inbox", "latest_ns", "pieces",
+        "sealed", "unstamped",
     )  # fmt: skip
 
     def __init__(self, loop: Loop, dial: Dial) -> None:
@@ -29,7 +30,9 @@ class Reads:
         self.can_compile = bool(loop.inboxes and not self._tls)
         #: The reads in order, decrypted. One without bytes is the end of the connection.
         self.pieces: list[Piece | inbox.PlainReads] = []
-        #: The compiled reader may hold reads that came after those.
+        #: Reads over TLS that came after those, and are not yet decrypted.
+        self.sealed: list[Piece] = []
+        #: The compiled reader may hold reads that came after `pieces`.
         self.has_inbox = False
         #: The stamp of the last send or read. No later read can be earlier.
         self.latest_ns = monotonic_ns()
@@ -39,7 +42,7 @@ class Reads:
         self.fault: Exception | None = None
 
     def read(self, received: Any, is_timed: bool) -> bytes | None:
-        """Stamp and keep a read, and return its bytes, or None if there was nothing. This is Python's hot path.
+        """Stamp and keep a read, and return its bytes as they came, or None if there was nothing. This is Python's hot path.
 
         `received` is a read that the compiled reader has made and handed back.
         """
@@ -68,22 +71,27 @@ class Reads:
         self.latest_ns = time_ns
         if lag_ns > loop.lag_ns and is_timed:
             loop.lag_ns = lag_ns
-        size_bytes = 0
-        if self._tls and data:
-            try:
-                data, is_last = self._tls.decrypt(data)
-            except OSError as error:
-                self.fault, data, is_last = error, b"", True
-            if not (data or is_last):
-                return None  # part of a record, or a session ticket
-            if data and is_last:
-                self.pieces.append((data, time_ns, lag_ns, loop.lag_ns))
-                size_bytes, data = len(data) + _OVERHEAD_BYTES, b""
-        self.pieces.append((data, time_ns, lag_ns, loop.lag_ns))
-        size_bytes += len(data) + _OVERHEAD_BYTES
-        self._bytes += size_bytes
-        loop.backlog_bytes += size_bytes
+        (self.sealed if self._tls else self.pieces).append((data, time_ns, lag_ns, loop.lag_ns))
+        self._bytes += len(data) + _OVERHEAD_BYTES
+        loop.backlog_bytes += len(data) + _OVERHEAD_BYTES
         return data
+
+    def unseal(self) -> bytes | None:
+        """Decrypt the reads that wait for it. Returns the last piece's bytes, or None if they gave no piece."""
+        assert self._tls
+        last = None
+        for data, time_ns, lag_ns, recent_lag_ns in self.sealed:
+            try:
+                plain, is_last = self._tls.decrypt(data) if data else (b"", True)
+            except OSError as error:
+                self.fault, plain, is_last = error, b"", True
+            if plain:  # else it was part of a record, or a session ticket
+                self.pieces.append((last := plain, time_ns, lag_ns, recent_lag_ns))
+            if is_last:
+                self.pieces.append((last := b"", time_ns, lag_ns, recent_lag_ns))
+                break
+        self.sealed.clear()
+        return last
 
     def open_inbox(self) -> None:
         """Leave the reading to the compiled reader, until it meets a read that is not plain."""
@@ -100,6 +108,8 @@ class Reads:
         """Remove and return all reads, and their memory."""
         if self.has_inbox:
             self.empty_inbox(stays_open=True)
+        elif self.sealed:
+            self.unseal()
         pieces, size_bytes = self.pieces, self._bytes
         self.pieces, self._bytes = [], 0
         self._loop.backlog_bytes -= size_bytes
