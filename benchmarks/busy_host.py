@@ -1,12 +1,13 @@
 """How often `host_busy` is right: real computation, with a real neighbour during every second point.
 
 A point is left out if programs that the benchmark did not start, or steal, took over 2% of the cores: it was not
-alone. The former is read from those programs' own threads, which the monitor never looks at. On a machine that is
+alone. The former is read from those programs' own clocks, which the monitor never looks at. On a machine that is
 not idle, keep the benchmark to one core: `taskset -c 1 python -m benchmarks.busy_host [CASE ...]`.
 """
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import subprocess
@@ -52,22 +53,31 @@ def neighbour(points, share):
 
 
 def witness(path, ended):
-    """Save the times, and the cumulative ns for which strangers ran on our cores."""
+    """Save the times, and the cumulative ns for which strangers ran on our cores.
+
+    Where it has no core of its own, this thread is a neighbour too. So it reads little but each process's clock.
+    """
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, set(range(os.cpu_count())) - set(CORES))
     before, rows, total_ns = {}, [], 0
-    while not ended.wait(0.1):
-        ours = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
-        now = {
-            (pid, thread): times.run_ns
-            for pid in set(psutil.pids()) - ours
-            for thread, times in scheduler.thread_times(pid).items()
-        }
-        ran = {key: run_ns - before.get(key, 0) for key, run_ns in now.items() if rows}
-        total_ns += sum(run_ns for key, run_ns in ran.items() if run_ns and scheduler.last_cpu(*key) in CORES)
+    while not ended.wait(0.2):
+        now = {pid: scheduler.process_run_ns(pid) or 0 for pid in psutil.pids()}
+        ran = {pid: run_ns - before.get(pid, 0) for pid, run_ns in now.items() if rows}
+        total_ns += sum(
+            run_ns
+            for pid, run_ns in ran.items()
+            if run_ns > 0 and not is_ours(pid) and scheduler.last_cpu(pid, pid) in CORES
+        )
         before = now
         rows.append((time.monotonic_ns(), total_ns))
     np.save(path, rows)
+
+
+@functools.cache
+def is_ours(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return pid == os.getpid() or psutil.Process() in psutil.Process(pid).parents()
+    return False
 
 
 def record(folder, case, pairs, share):
