@@ -38,7 +38,7 @@ def is_lost(point: Point) -> bool:
     return bool(failures) and failures.keys() <= _OUR_FAILURES and not missed
 
 
-def is_disturbed(point: Point) -> bool:
+def had_busy_host(point: Point) -> bool:
     return any(notice.code == "host_busy" for notice in point.warnings)
 
 
@@ -59,7 +59,7 @@ def conclude(settings: Settings, probes: list[Point], found: bool) -> Capacity:
         # Each miss lowers the ceiling, so the last is the nearest.
         capacity.missed_point, capacity.binding = missed[-1].id, why_missed(missed[-1])
     decisive = (capacity.point, capacity.missed_point)
-    capacity.host_busy = any(is_disturbed(point) for point in probes if point.id in decisive)
+    capacity.host_busy = any(had_busy_host(point) for point in probes if point.id in decisive)
     return capacity
 
 

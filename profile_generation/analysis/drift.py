@@ -59,7 +59,7 @@ def warning(point: Point, point_data: PointData) -> Notice | None:
     full = rounds - any(_drains(each, sessions) for each in recordings)
     for sign, count, remedy in (
         (1, rounds, "Look for heat, a leak or another job on the machine."),
-        (-1, full, "The engine was still warming up: raise --warmup-round."),
+        (-1, full, "Raise --warmup-round, in case the engine was still warming up."),
     ):
         quarter = max(round(count / 4), 1)
         first_ms, last_ms = np.median(times_ms[:quarter]), np.median(times_ms[count - quarter : count])

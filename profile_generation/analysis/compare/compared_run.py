@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from profile_generation.analysis import energy, host, latency
-from profile_generation.analysis.capacity import is_disturbed
+from profile_generation.analysis.capacity import had_busy_host
 from profile_generation.analysis.compare.result import Estimate, Sample
 from profile_generation.analysis.compare.upstream_csv import read_csv
 from profile_generation.analysis.figures import estimated
@@ -66,7 +66,7 @@ class ComparedRun:
 
     def lost_to_host(self, point: Point) -> float:
         """The share of the time that other programs took, if the point warns of them. All, if its files are gone."""
-        if not is_disturbed(point):
+        if not had_busy_host(point):
             return 0
         found = host.busiest(load_point_data(self.run, point)[0])
         return found.lost if found else 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profile_generation.analysis.capacity import TOO_SHORT, is_disturbed, is_lost, why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, had_busy_host, is_lost, why_missed
 from profile_generation.analysis.cost import sustained
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.doubts import DOUBTS
@@ -132,7 +132,7 @@ def probe_verdict(point: Point) -> str:
         "is too short"
         if binding in TOO_SHORT
         else "misses on a busy host"
-        if is_disturbed(point)
+        if had_busy_host(point)
         else "misses"
     )
     return f"{label(point)} {verb}: {_cause(binding, point)}"
