@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import html
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
     import jinja2
 
 HTML_FILE = "report.html"
-_FLAG = re.compile(r"(?<![\w-])--?[a-z][a-z-]{0,32}")
 
 
 def write_html(run: Run, predicting: bool = False) -> list[str]:
@@ -89,11 +86,6 @@ def _value(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _whole_flags(text: str) -> str:
-    """The text as HTML in which no line breaks at the hyphens of a flag."""
-    return _FLAG.sub(r'<span class="flag">\g<0></span>', html.escape(text))
-
-
 def _render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
 
@@ -111,5 +103,4 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals["numeric_columns"] = numeric_columns
-    environment.globals["whole_flags"] = _whole_flags
     return environment

@@ -14,6 +14,15 @@
     cell.dataset.heading = cell.closest("table").tHead.rows[0].cells[cell.cellIndex].textContent.replace("\n", " ");
   }
 
+  // No line breaks at the hyphens of a flag. This is done here, so that the file itself can be searched for a command.
+  for (const part of document.querySelectorAll("p, li, #command")) {
+    for (const node of [...part.childNodes].filter((each) => each.nodeType === Node.TEXT_NODE)) {
+      const flag = (textContent) => Object.assign(document.createElement("span"), { className: "flag", textContent });
+      const pieces = node.data.split(/(?<![\w-])(--?[a-z][a-z-]{0,32})/);
+      node.replaceWith(...pieces.map((piece, index) => (index % 2 ? flag(piece) : piece)));
+    }
+  }
+
   const scales = { KiB: 2 ** 10, MiB: 2 ** 20, GiB: 2 ** 30 };
   const natural = new Intl.Collator("en", { numeric: true });
   const amount = (text) => {
