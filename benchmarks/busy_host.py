@@ -7,7 +7,6 @@ not idle, keep the benchmark to one core: `taskset -c 1 python -m benchmarks.bus
 
 import argparse
 import contextlib
-import functools
 import os
 import statistics
 import subprocess
@@ -20,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.usage import is_ours
 from profile_generation.analysis import host
 from profile_generation.analysis.latency import window_ns
 from profile_generation.analysis.point import load_point_data
@@ -71,13 +71,6 @@ def witness(path, ended):
         before = now
         rows.append((time.monotonic_ns(), total_ns))
     np.save(path, rows)
-
-
-@functools.cache
-def is_ours(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return pid == os.getpid() or psutil.Process() in psutil.Process(pid).parents()
-    return False
 
 
 def record(folder, case, pairs, share):

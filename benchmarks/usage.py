@@ -1,6 +1,8 @@
 """The CPU time and memory of the processes that a benchmark starts, over a window that is known only later."""
 
 import contextlib
+import functools
+import os
 import threading
 import time
 from pathlib import Path
@@ -14,6 +16,14 @@ _PERIOD_S = 0.25
 def peak_memory_bytes(pid="self"):
     """The most that a process has held. Unlike ru_maxrss, it does not include its parent's peak."""
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+@functools.cache
+def is_ours(pid):
+    """Whether it is this process or a descendant. Asking anew about all would take a core from the measurement."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return pid == os.getpid() or psutil.Process() in psutil.Process(pid).parents()
+    return False
 
 
 class Usage:
@@ -39,20 +49,14 @@ class Usage:
         return *spent, memory_bytes[(times_ns >= start_ns) & (times_ns <= end_ns)].max()
 
     def _sample(self):
-        processes, seen, cpu_s, is_last = (
-            psutil.Process().children(recursive=True),
-            set(psutil.pids()),
-            {},
-            False,
-        )
+        processes, cpu_s, is_last = psutil.Process().children(recursive=True), {}, False
+        seen = set(psutil.pids())
         while not is_last:
             is_last = self._stopping.wait(_PERIOD_S)
-            # Only new processes are looked at: a search of all would take a core from the measurement.
-            for pid in sorted(set(psutil.pids()) - seen):
-                seen.add(pid)
+            for pid in filter(is_ours, new := set(psutil.pids()) - seen):
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    if psutil.Process() in (process := psutil.Process(pid)).parents():
-                        processes.append(process)
+                    processes.append(psutil.Process(pid))
+            seen |= new
             memory_bytes = 0
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
