@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from profile_generation.analysis.cost import cost_of, gpus_of, replicas, sustained
+from profile_generation.analysis.health import OTHER_PROGRAMS
 from profile_generation.settings.settings import Settings
 from profile_generation.store.schema.inputs import inputs_of
-from profile_generation.store.schema.run import Point
+from profile_generation.store.schema.run import Point, has_warning
 from profile_generation.store.schema.traffic import Capacity, Traffic
 
 #: The warnings of a probe that ended before it could show whether its load passes.
@@ -38,10 +39,6 @@ def is_lost(point: Point) -> bool:
     return bool(failures) and failures.keys() <= _OUR_FAILURES and not missed
 
 
-def had_busy_host(point: Point) -> bool:
-    return any(notice.code == "host_busy" for notice in point.warnings)
-
-
 def conclude(settings: Settings, probes: list[Point], found: bool) -> Capacity:
     """The answer of a search. If it `found` a load, that is the last probe's, which confirmed it."""
     missed = [point for point in probes if why_missed(point)]
@@ -58,8 +55,10 @@ def conclude(settings: Settings, probes: list[Point], found: bool) -> Capacity:
     if missed:
         # Each miss lowers the ceiling, so the last is the nearest.
         capacity.missed_point, capacity.binding = missed[-1].id, why_missed(missed[-1])
-    decisive = (capacity.point, capacity.missed_point)
-    capacity.host_busy = any(had_busy_host(point) for point in probes if point.id in decisive)
+    decisive = [point for point in probes if point.id in (capacity.point, capacity.missed_point)]
+    capacity.disturbed_by = [
+        code for code in OTHER_PROGRAMS if any(has_warning(each, code) for each in decisive)
+    ]
     return capacity
 
 

@@ -10,7 +10,7 @@ from profile_generation.analysis.energy import Window, windows
 from profile_generation.analysis.evidence import share_exceeds
 from profile_generation.analysis.point_data import PointData, polled
 from profile_generation.store.recording import Floats, Ints, Recording
-from profile_generation.store.schema.run import Notice, Point
+from profile_generation.store.schema.run import Notice, Point, has_warning
 
 POWER_CAP = 0x04
 #: NVML's reasons for which a GPU lowers its clocks against the user's wish.
@@ -25,8 +25,13 @@ SLOWDOWNS = {
 CLOCK_DROP, POWER_CAP_CLOCK_DROP = 0.10, 0.25
 THROTTLED_SHARE = 0.05
 FULL_CACHE = 0.98
-#: The warnings that something besides its load slowed a point.
+#: The warnings that something besides its load slowed a point, and those in which it was another program.
 DISTURBANCES = ("gpu_shared", "client_bound", "gpu_throttled", "host_busy")
+OTHER_PROGRAMS = ("gpu_shared", "host_busy")
+
+
+def is_disturbed(point: Point) -> bool:
+    return has_warning(point, *OTHER_PROGRAMS)
 
 
 def annotate(point: Point, point_data: PointData) -> None:

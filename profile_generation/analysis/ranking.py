@@ -129,7 +129,7 @@ def in_doubt(group: Sequence[Capacity], leader: Capacity | None = None) -> list[
         each
         for each in group
         if any(
-            one.outcome == "unfinished" or (one.host_busy and each is not leader)
+            one.outcome == "unfinished" or (one.disturbed_by and each is not leader)
             for one in each.repeats or [each]
         )
     ]

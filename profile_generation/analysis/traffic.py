@@ -14,7 +14,7 @@ from profile_generation.protocol.recorder import FAILED
 from profile_generation.settings.traffic import MAX_REQUESTS
 from profile_generation.store.recording import Recording
 from profile_generation.store.schema.inputs import Inputs
-from profile_generation.store.schema.run import Notice, Point
+from profile_generation.store.schema.run import Notice, Point, has_warning
 from profile_generation.store.schema.traffic import ConversationFigures, Traffic, TurnFigures
 from profile_generation.workload.points import SYNTHETIC_ADVICE
 
@@ -63,7 +63,7 @@ def annotate(point: Point, point_data: PointData) -> None:
 
 def _note_drafts(point: Point, s: Inputs, recordings: list[Recording]) -> None:
     """Warn of random prompts under speculative decoding, which a server or a plug-in shows only by drafts."""
-    said = any(notice.code == "synthetic_prompts" for notice in point.warnings)
+    said = has_warning(point, "synthetic_prompts")
     if not (said or s.real_text) and any((r.fact("draft_tokens") > 0).any() for r in recordings):
         message = f"Random token ids distort draft acceptance. {SYNTHETIC_ADVICE}"
         point.warnings.append(Notice("synthetic_prompts", message))

@@ -18,7 +18,7 @@ from profile_generation.predict.model import Model
 from profile_generation.predict.outcome import FIGURES
 from profile_generation.predict.prediction import Estimate, Prediction, Reason
 from profile_generation.store.schema.inputs import Inputs
-from profile_generation.store.schema.run import Notice, Point, Run
+from profile_generation.store.schema.run import Notice, Point, Run, has_warning
 from profile_generation.workload.key import PointKey, identity, name_of
 
 _QUICK_RUNS = 3
@@ -102,7 +102,7 @@ def _disturbances(points: list[Point], model: Model) -> Iterator[Notice]:
     """A model reproduces a slowed engine as well as a sound one, so the points' own warnings must pass on."""
     fitted = [point for point in points if point.id not in model.left_out]
     for code in DISTURBANCES:
-        if count := sum(any(each.code == code for each in point.warnings) for point in fitted):
+        if count := sum(has_warning(point, code) for point in fitted):
             message = (
                 f"{count} of the {len(fitted)} fitted points had this warning, so the predictions may be too "
                 f"slow. Mend its cause, and measure them again with --resume --redo {code}."

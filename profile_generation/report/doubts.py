@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from profile_generation.report.table import names
-from profile_generation.store.schema.run import Point
+from profile_generation.store.schema.run import Point, has_warning
 
 #: The warnings that cast doubt on an answer, where a point that decides it has them.
 DOUBTS = {
@@ -17,10 +17,6 @@ DOUBTS = {
     "gpu_shared": "another program used the GPU",
     "client_bound": "the client could not keep up",
 }
-
-
-def has_warning(point: Point, code: str) -> bool:
-    return any(notice.code == code for notice in point.warnings)
 
 
 def warned(points: Sequence[Point]) -> list[str]:

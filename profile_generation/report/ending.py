@@ -120,7 +120,7 @@ def _warnings(run: Run, points: Sequence[Point], said: Collection[str]) -> dict[
     """A text for each code, in the words of its first point, unless those have been `said`."""
     # The answer of a single search has these, with their remedies.
     only = None if has_several(run) else run.capacity
-    answered = {only.binding, only.host_busy and "host_busy"} if only else set()
+    answered = {only.binding, *{"host_busy"}.intersection(only.disturbed_by)} if only else set()
     by_code: dict[str, dict[str, tuple[Point, str]]] = {}
     for point in points:
         for notice in (each for each in point.warnings if _matters(each, point)):

@@ -9,6 +9,7 @@ from typing import Literal
 from profile_generation.analysis.advice import stall_remedy
 from profile_generation.analysis.explain.stalls import CAUSES
 from profile_generation.analysis.figures import estimated
+from profile_generation.analysis.health import is_disturbed
 from profile_generation.report import sections
 from profile_generation.report.curves import Curve, curves, load_of, load_words
 from profile_generation.report.guard import costing_only
@@ -20,7 +21,6 @@ from profile_generation.report.standing import (
     Course,
     course_of,
     fastest_of,
-    is_disturbed,
     is_unfinished,
     passes,
 )

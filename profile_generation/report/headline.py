@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from profile_generation.analysis.figures import estimated
+from profile_generation.analysis.health import is_disturbed
 from profile_generation.analysis.ranking import by_shape
 from profile_generation.report.curves import Curve, curves, load_of, load_words
 from profile_generation.report.doubts import tie, warned
@@ -14,7 +15,6 @@ from profile_generation.report.sections import capacities, capacity
 from profile_generation.report.standing import (
     Within,
     fastest_of,
-    is_disturbed,
     is_unfinished,
     leads,
     rate_of,

@@ -9,6 +9,7 @@ from typing import Literal
 
 from profile_generation.analysis.capacity import TOO_SHORT, why_missed
 from profile_generation.analysis.evidence import TELLING_SHARE, Effect, combined
+from profile_generation.analysis.health import is_disturbed
 from profile_generation.report.curves import load_of
 from profile_generation.store.schema.repeats import Noise
 from profile_generation.store.schema.run import Point
@@ -17,8 +18,8 @@ from profile_generation.store.schema.run import Point
 LEAD, TURN = 0.03, 0.2
 #: Assumed where a point has one round, and so shows no noise of its own.
 _UNKNOWN = Noise(error=0.1, degrees=30)
-#: The least noise under these warnings, since another program may have slowed all of a point's rounds alike.
-_SHARED, _DISTURBED = Noise(error=0.2, degrees=30), ("host_busy", "gpu_shared")
+#: The least noise of a disturbed point, since another program may have slowed all of its rounds alike.
+_SHARED = Noise(error=0.2, degrees=30)
 _RATE, _LATENCY = "output_tok_per_s", "e2e.p50"
 
 
@@ -75,10 +76,6 @@ def passes(point: Point) -> bool:
 
 def is_unfinished(point: Point) -> bool:
     return point.status in ("pending", "interrupted")
-
-
-def is_disturbed(point: Point) -> bool:
-    return any(notice.code in _DISTURBED for notice in point.warnings)
 
 
 def within_of(points: Sequence[Point]) -> Within:

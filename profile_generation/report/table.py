@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from profile_generation.store.schema.run import Point
+from profile_generation.store.schema.run import Point, has_warning
 from profile_generation.store.schema.traffic import Objective
 from profile_generation.workload.key import name_of
 
@@ -162,8 +162,7 @@ def label(point: Point) -> str:
     """The point's name in every table and chart. It says so if the point did not run as it is named."""
     if point.incomplete:
         return f"{name_of(point)} (incomplete)"
-    unfilled = any(warning.code == "concurrency_not_reached" for warning in point.warnings)
-    if unfilled and (peak := point.metrics.peak_concurrency):
+    if has_warning(point, "concurrency_not_reached") and (peak := point.metrics.peak_concurrency):
         return f"{name_of(point)} (only {peak:,} in flight)"
     return name_of(point)
 

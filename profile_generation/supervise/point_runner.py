@@ -21,7 +21,7 @@ from profile_generation.store.folder import LOG_FILE
 from profile_generation.store.journal import JOURNAL_FILE, Journal, read_journal
 from profile_generation.store.recording import save_recording
 from profile_generation.store.samples import from_readings, save_samples
-from profile_generation.store.schema.run import Notice, Repeat
+from profile_generation.store.schema.run import Notice, Repeat, has_warning
 from profile_generation.supervise.failures import Tally, WorkerFailed, judge
 from profile_generation.supervise.hardware import hardware
 from profile_generation.supervise.idle_gpus import wait_for_idle
@@ -232,7 +232,7 @@ def _record(job: Job, engine: LoadedEngine, plan: Plan, repeat: Repeat, emit: Em
 
 def _rows_reused(spec: PointSpec, tally: Tally, repeat: Repeat) -> list[Notice]:
     """How far a timed point gets through a data set shows only now."""
-    said = any(notice.code == "prompts_reused" for notice in repeat.warnings)
+    said = has_warning(repeat, "prompts_reused")
     if said or not spec.dataset.rows or tally.highest_conversation < spec.conversations:
         return []
     message = (

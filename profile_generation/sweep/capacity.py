@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from profile_generation.analysis.capacity import TOO_SHORT, conclude, had_busy_host, is_lost, why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, conclude, is_lost, why_missed
+from profile_generation.analysis.health import is_disturbed
 from profile_generation.analysis.ranking import ceiling, clearly_above
 from profile_generation.analysis.search import FIRST_CONCURRENCY, highest_concurrency, highest_rate, rounded
 from profile_generation.settings.settings import Settings
@@ -34,7 +35,7 @@ def failure_stands(point: Point, before: Point | None) -> bool:
 
 def settled(spec: PointSpec, probes: Probes, measure: Callable[[PointSpec], Point]) -> Point:
     """The probe that decides the load of `spec`, the latest of `probes`. One that was too short to tell is
-    measured again, longer. One that was lost, or missed on a busy host, gets a second chance."""
+    measured again, longer. One that was lost, or missed beside other programs, gets a second chance."""
     point, was_lost, had_second_chance = measure(spec), False, False
     while True:
         binding, again = why_missed(point), None
@@ -42,7 +43,7 @@ def settled(spec: PointSpec, probes: Probes, measure: Callable[[PointSpec], Poin
             again = None if was_lost else probes.again()
         elif binding in TOO_SHORT:
             again = probes.again(longer=2 if point.traffic and point.traffic.steady else 4)
-        elif binding and point.status == "ok" and had_busy_host(point) and not had_second_chance:
+        elif binding and point.status == "ok" and is_disturbed(point) and not had_second_chance:
             again, had_second_chance = probes.again(), True
         if again is None:
             return point

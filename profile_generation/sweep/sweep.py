@@ -30,7 +30,7 @@ from profile_generation.store.files import write_text
 from profile_generation.store.folder import LOG_FILE, locked, new_folder, repeat_folder
 from profile_generation.store.journal import remove_journal
 from profile_generation.store.schema.inputs import inputs_of
-from profile_generation.store.schema.run import Environment, Point, Repeat, Run
+from profile_generation.store.schema.run import Environment, Point, Repeat, Run, has_warning
 from profile_generation.supervise.hardware import hardware
 from profile_generation.supervise.job import Job, Outcome
 from profile_generation.sweep import outputs, resume
@@ -79,7 +79,7 @@ class Sweep:
                 for sentence in sentences:
                     note(f"{sentence}, so that repeat is measured again.")
                     self._damaged[point.id, repeat.index] = files.recording is not None
-            is_stale = any(warning.code == "damaged_file" for warning in point.warnings)
+            is_stale = has_warning(point, "damaged_file")
             if is_stale or (point.status != "ok" and any(each.status == "ok" for each in point.repeats)):
                 self._pool(point)
         present = {warning.code for point in self.run.points for warning in point.warnings}

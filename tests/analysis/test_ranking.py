@@ -80,17 +80,23 @@ def test_one_unlucky_probe_does_not_make_a_winner():
 
 def test_no_winner_over_an_upper_bound_a_disturbed_search_or_another_shape():
     high = setting("high", 90, 90)
-    assert "Winner: high" in verdict(setting("high", 90, 90, host_busy=True), setting("low", 8, 8))
-    assert "disturbed low" in verdict(high, setting("low", 8, 8, host_busy=True))
+    assert "Winner: high" in verdict(
+        setting("high", 90, 90, disturbed_by=["host_busy"]), setting("low", 8, 8)
+    )
+    assert "disturbed low" in verdict(high, setting("low", 8, 8, disturbed_by=["host_busy"]))
     assert "inner" not in verdict(high, setting("low", 8, 8, prompt_tokens=9, completion_tokens=9))
     bounded = [searched(name, Queue(24), max_concurrency=8) for name in "ab"]
     assert "No winner: b still passed at the upper bound" in verdict(*bounded)
 
 
 def test_a_disturbed_leader_is_not_said_to_be_within_the_noise():
-    notes = verdict(setting("two", 80, 84, gpus=2, host_busy=True), setting("one", 79, 82, gpus=1))
+    notes = verdict(
+        setting("two", 80, 84, gpus=2, disturbed_by=["host_busy"]), setting("one", 79, 82, gpus=1)
+    )
     assert "No winner: other programs disturbed two, so two cannot be told from one." in notes
-    notes = verdict(setting("two", 80, 84, gpus=2, host_busy=True), setting("one", 39, 42, gpus=1))
+    notes = verdict(
+        setting("two", 80, 84, gpus=2, disturbed_by=["host_busy"]), setting("one", 39, 42, gpus=1)
+    )
     assert "For each GPU, no winner: other programs disturbed two" in notes
     assert "No winner: a is within the noise of b" in verdict(setting("a", 80, 84), setting("b", 79, 82))
 

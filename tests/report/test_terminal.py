@@ -51,7 +51,7 @@ def search(run):
         point=best,
         missed_point=missed,
         binding=str(objective),
-        host_busy=True,
+        disturbed_by=["host_busy"],
     )
     return run
 

@@ -82,25 +82,28 @@ def test_a_load_that_never_comes_fully_on_does_not_pass():
 class Disturbed(Queue):
     """A neighbour slows the probes for which `is_busy` holds, given their number."""
 
-    def __init__(self, is_busy):
+    def __init__(self, is_busy, code):
         super().__init__(24)
-        self.is_busy = is_busy
+        self.is_busy, self.code = is_busy, code
 
     def measure(self, spec):
         busy = self.is_busy(len(self.specs))
         self.slots = 12 if busy else 24
         point = super().measure(spec)
-        point.warnings += [Notice("host_busy", "")] if busy else []
+        point.warnings += [Notice(self.code, f"--redo {self.code}")] if busy else []
         return point
 
 
 @pytest.mark.parametrize(
     ("is_busy", "answer", "doubted"), [(lambda n: n in (1, 8), 24, False), (lambda n: True, 12, True)]
 )
-def test_a_miss_on_a_busy_host_is_measured_again_or_said_with_the_answer(is_busy, answer, doubted):
-    capacity, _, table = searched(Disturbed(is_busy), slo="ttft.p50<=60ms")
-    assert (capacity.concurrency, capacity.host_busy) == (answer, doubted)
-    assert ["--redo host_busy" in note for note in table.notes] == [True] * doubted
+@pytest.mark.parametrize("code", ["host_busy", "gpu_shared"])
+def test_a_miss_beside_other_programs_is_measured_again_or_said_with_the_answer(
+    is_busy, answer, doubted, code
+):
+    capacity, _, table = searched(Disturbed(is_busy, code), slo="ttft.p50<=60ms")
+    assert (capacity.concurrency, capacity.disturbed_by) == (answer, [code] * doubted)
+    assert [f"--redo {code}" in note for note in table.notes] == [True] * doubted
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from profile_generation.analysis import energy, host, latency
-from profile_generation.analysis.capacity import had_busy_host
 from profile_generation.analysis.compare.result import Estimate, Sample
 from profile_generation.analysis.compare.upstream_csv import read_csv
 from profile_generation.analysis.figures import estimated
@@ -23,7 +22,7 @@ from profile_generation.store.files import DamagedFile
 from profile_generation.store.folder import load_run, repeat_folder
 from profile_generation.store.recording import Recording, load_recording, selected
 from profile_generation.store.schema.latency import Metrics
-from profile_generation.store.schema.run import Point, Repeat, Run
+from profile_generation.store.schema.run import Point, Repeat, Run, has_warning
 
 #: More rounds than this are taken in consecutive groups, which are also closer to independent.
 _MOST_ROUNDS = 30
@@ -66,7 +65,7 @@ class ComparedRun:
 
     def lost_to_host(self, point: Point) -> float:
         """The share of the time that other programs took, if the point warns of them. All, if its files are gone."""
-        if not had_busy_host(point):
+        if not has_warning(point, "host_busy"):
             return 0
         found = host.busiest(load_point_data(self.run, point)[0])
         return found.lost if found else 1

@@ -21,7 +21,7 @@ from profile_generation.analysis.compare.statistics import (
 )
 from profile_generation.analysis.compare.variants import Split
 from profile_generation.analysis.named import METRICS, PER_GPU, Metric
-from profile_generation.store.schema.run import Point
+from profile_generation.store.schema.run import Point, has_warning
 from profile_generation.workload.key import axes
 
 #: Of each group, the first that both runs have is shown. The others serve upstream's CSVs.
@@ -107,7 +107,7 @@ def _compare(
 
 def _came_from_cache(point: Point) -> bool:
     """As when a saved config is run again, with its seed, against a server that stayed up."""
-    return any(each.code in ("unexpected_cache_hits", "prompts_cached") for each in point.warnings)
+    return has_warning(point, "unexpected_cache_hits", "prompts_cached")
 
 
 def _metrics(a: Point, b: Point, thresholds: Mapping[str, float]) -> list[Metric]:

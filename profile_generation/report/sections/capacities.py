@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from profile_generation.analysis.capacity import TOO_SHORT, why_missed
 from profile_generation.analysis.ranking import MARGIN, answers, by_shape, in_doubt, too_close
-from profile_generation.report.doubts import DOUBTS, has_warning, tie
+from profile_generation.report.doubts import DOUBTS, tie
 from profile_generation.report.sections.cost import gpu_cell, gpu_notes
-from profile_generation.report.standing import is_disturbed
 from profile_generation.report.table import ABSENT, Column, Table, figure, label, some, titled
-from profile_generation.store.schema.run import Point, Run
+from profile_generation.store.schema.run import Point, Run, has_warning
 from profile_generation.store.schema.traffic import Capacity, answered_load
 from profile_generation.workload.key import PointKey, describe, identity
 
@@ -163,11 +162,7 @@ def warned(run: Run) -> list[str]:
 
 
 def _tie(run: Run, leader: Capacity, close: Sequence[Capacity]) -> str:
-    disturbed = [
-        each
-        for each in (leader, *close)
-        if any(one.host_busy for one in answers(each)) or any(map(is_disturbed, deciding(run, each)))
-    ]
+    disturbed = [each for each in (leader, *close) if any(one.disturbed_by for one in answers(each))]
     remedy = "More repeats may tell" if leader.repeats else "--repeat 3 measures the noise"
     return tie(name_of(run, leader), _names(run, close), _names(run, disturbed), remedy)
 

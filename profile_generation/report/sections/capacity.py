@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profile_generation.analysis.capacity import TOO_SHORT, had_busy_host, is_lost, why_missed
+from profile_generation.analysis.capacity import TOO_SHORT, is_lost, why_missed
 from profile_generation.analysis.cost import sustained
 from profile_generation.analysis.figures import estimated
 from profile_generation.report.doubts import DOUBTS
@@ -14,7 +14,7 @@ from profile_generation.report.sections.capacities import (
     wavering,
 )
 from profile_generation.report.table import Column, Table, figure, label, objective_figure, titled
-from profile_generation.store.schema.run import Point, Run
+from profile_generation.store.schema.run import Point, Run, has_warning
 from profile_generation.store.schema.traffic import Capacity
 
 _CAUSES = {
@@ -45,7 +45,11 @@ def doubts(run: Run, capacity: Capacity) -> list[str]:
     for notice in (notice for point in deciding(run, capacity) for notice in point.warnings):
         if notice.code in DOUBTS and notice.code not in ("host_busy", capacity.binding):
             notes.setdefault(notice.code, notice.message)
-    return [*notes.values(), *([_BUSY] if capacity.host_busy else []), *wavering(run.points)]
+    return [
+        *notes.values(),
+        *([_BUSY] if "host_busy" in capacity.disturbed_by else []),
+        *wavering(run.points),
+    ]
 
 
 def _point(run: Run, point_id: str | None) -> Point | None:
@@ -132,7 +136,7 @@ def probe_verdict(point: Point) -> str:
         "is too short"
         if binding in TOO_SHORT
         else "misses on a busy host"
-        if had_busy_host(point)
+        if has_warning(point, "host_busy")
         else "misses"
     )
     return f"{label(point)} {verb}: {_cause(binding, point)}"

@@ -18,7 +18,7 @@ from profile_generation.report.table import (
     titled,
 )
 from profile_generation.store.schema.engine import Histogram
-from profile_generation.store.schema.run import Point, Run
+from profile_generation.store.schema.run import Point, Run, has_warning
 from profile_generation.worker.engines.options import UNLIKE_OWN_SERVER
 
 
@@ -53,7 +53,7 @@ _SHOWN: dict[str, tuple[Callable[[Point], Any], Callable[[Any], str]]] = {
 
 def _is_notable(point: Point) -> bool:
     facts = point.engine_facts
-    queued = any(warning.code == "engine_queued" for warning in point.warnings)
+    queued = has_warning(point, "engine_queued")
     return bool(queued or (facts and (facts.cached_tokens or facts.draft_tokens or facts.preemptions)))
 
 

@@ -156,3 +156,7 @@ class Run(Struct, kw_only=True):
 
 def model_of(run: Run, point: Point) -> Any:
     return point._inputs.model if point._inputs else point.varied.get("model", run.settings.get("model"))
+
+
+def has_warning(holder: Point | Repeat, *codes: str) -> bool:
+    return any(notice.code in codes for notice in holder.warnings)

@@ -104,8 +104,8 @@ class Capacity(Struct, kw_only=True):
     missed_point: str | None = None
     #: Why that one missed: an objective, "queue_growing", "failed_requests" or its status.
     binding: str | None = None
-    #: Other programs held up one of those two probes, so the engine may well do more.
-    host_busy: bool = False
+    #: The warnings of those two probes that other programs held them up, so that the engine may well do more.
+    disturbed_by: list[str] = []
     cost_per_million_output_tokens: float | None = None
     cost_per_million_tokens: float | None = None
     #: The GPUs of one replica, which the cost counts.
