@@ -11,7 +11,8 @@ from time import monotonic_ns
 from profile_generation.checkpoint.tokenizer import Tokenizer
 from profile_generation.client.dialect import Dialect
 from profile_generation.client.reply import Reply
-from profile_generation.client.transport.connection import Exchange
+from profile_generation.client.transport.connection import Connection
+from profile_generation.client.transport.exchange import Exchange
 from profile_generation.client.transport.pool import Pool
 from profile_generation.client.transport.upload import Message
 from profile_generation.client.usage import SentPrompt
@@ -104,12 +105,18 @@ class HttpSessions:
         self._await_arrival(arrivals)
 
     def _advance(self, session: Iterator[HttpRequest]) -> HttpRequest | None:
-        """The session's next request goes through a timer, so that instant failures do not recurse."""
         if request := next(session, None):
-            self._loop.call_at(request.due_ns, partial(self._send, session, request))
+            self._send_when_due(session, request)
         return request
 
+    def _send_when_due(self, session: Iterator[HttpRequest], request: HttpRequest) -> None:
+        """It goes through a timer even if it is due, so that instant failures do not recurse."""
+        self._loop.call_at(request.due_ns, partial(self._send, session, request))
+
     def _send(self, session: Iterator[HttpRequest], request: HttpRequest) -> None:
+        self._pool.submit(self._begin(session, request))
+
+    def _begin(self, session: Iterator[HttpRequest], request: HttpRequest) -> Exchange:
         record, dialect = request.record, self._work.dialect
         keep_text = request.is_continued or not dialect.gives_usage
         reply = Reply(
@@ -124,11 +131,19 @@ class HttpSessions:
             exchange.ended = partial(self._continue, session, request, reply)
         else:  # nothing depends on its outcome, so the session's next request goes out first
             exchange.freed = partial(self._free, session, request)
-        self._pool.submit(exchange)
+        return exchange
 
-    def _free(self, session: Iterator[HttpRequest], request: HttpRequest, end_ns: int) -> None:
+    def _free(
+        self, session: Iterator[HttpRequest], request: HttpRequest, end_ns: int, connection: Connection | None
+    ) -> None:
         request.record.end_ns = end_ns
-        self._advance(session)
+        if not (following := next(session, None)):
+            return
+        # One that we may have to cancel must be followed from its first token.
+        is_ready = following.due_ns <= end_ns and following.record.cancel_after_tokens is None
+        begin = partial(self._begin, session, following)
+        if not (connection and is_ready and connection.send_ahead(following.message, begin)):
+            self._send_when_due(session, following)
 
     def _continue(
         self, session: Iterator[HttpRequest], request: HttpRequest, reply: Reply, end_ns: int

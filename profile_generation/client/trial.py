@@ -15,7 +15,7 @@ from profile_generation.client.apis.table import APIS
 from profile_generation.client.dialect import ALL_TOKENS, Dialect
 from profile_generation.client.reply import Reply
 from profile_generation.client.server_info import ServerInfo, is_same_model, refusal
-from profile_generation.client.transport.connection import Exchange
+from profile_generation.client.transport.exchange import Exchange
 from profile_generation.client.transport.pool import Pool
 from profile_generation.client.usage import PromptCounting
 from profile_generation.client.vocabulary import WORDS, Vocabulary, word_ids

@@ -9,8 +9,8 @@ import pytest
 from profile_generation.client.dialect import Dialect
 from profile_generation.client.reply import Reply
 from profile_generation.client.transport.clock import Clock
-from profile_generation.client.transport.connection import Exchange
 from profile_generation.client.transport.dial import find_address
+from profile_generation.client.transport.exchange import Exchange
 from profile_generation.client.transport.loop import Loop
 from profile_generation.client.transport.pool import Pool
 from profile_generation.protocol.plan import Prompt

@@ -1,9 +1,9 @@
-/* The optional compiled reader: it reads the ordinary middle of a stream without entering Python.
+/* The optional compiled reader: it reads a stream without entering Python, and keeps the reads in an inbox.
  *
- * A plain read has a sound kernel stamp, and looks like whole HTTP chunks of whole events, each one `data: `
- * line after an optional `event: ` line. Between two events it would leave the HTTP and event parsers as it found
- * them, so they need not see it. Plain reads gather in their socket's inbox, and every other read is handed back.
- * Nothing here knows what an event means. _reader.pyi describes the functions.
+ * A plain read looks like whole HTTP chunks of whole events, each one `data: ` line after an optional `event: `
+ * line. Between two events it would leave the HTTP and event parsers as it found them, so they need not see it.
+ * Python is told of every other read, which is called odd. A read without a sound kernel stamp is not kept, but
+ * handed back. Nothing here knows what an event means. _reader.pyi describes the functions.
  */
 #define Py_LIMITED_API 0x030A0000
 #define PY_SSIZE_T_CLEAN
@@ -22,14 +22,14 @@ typedef struct {
 } Stamp;
 typedef struct {
     Stamp stamp;
-    long long size;
+    int size, is_plain;
 } Entry;
 typedef struct {
     char *kept;
     Py_ssize_t used, room;
-    Nanoseconds latest_ns, worst_lag_ns;
+    Nanoseconds latest_ns;
     /* `early_reads` is how many more reads may hold the first token. */
-    int reads, early_reads, is_open;
+    int early_reads, has_odd, is_open;
 } Inbox;
 /* The inboxes lie side by side in the order of their sockets' numbers. With thousands of streams, most of a read's
  * cost is in fetching memory, so it touches no Python object. */
@@ -42,15 +42,16 @@ typedef struct {
 typedef struct {
     Nanoseconds offset_ns, lag_ns;
     Py_ssize_t kept_bytes;
-    PyObject *unusual;
+    PyObject *odd, *unkept;
 } Turn;
 typedef struct {
     const char *start, *end;
 } Span;
 #define SIZE(type) ((Py_ssize_t)sizeof(type))
 #define READ_BYTES (1 << 16)
-/* A stream may open with an event that has no token. */
-#define EARLY_READS 2
+/* The head may come by itself, and then an event that has no token. */
+#define EARLY_READS 3
+#define LAST_CHUNK "0\r\n\r\n"
 
 static Nanoseconds in_ns(struct timespec time) { return time.tv_sec * 1000000000LL + time.tv_nsec; }
 
@@ -100,10 +101,11 @@ static int take_event(Span *rest, Span *body, Span *name, Span *data) {
     return 1;
 }
 
-static int is_plain(Span rest) {
+/* The size of what follows the plain start of a read, or -1 if that start ends within a chunk. */
+static Py_ssize_t odd_bytes(Span rest) {
     Span body = {NULL, NULL}, name, data;
     while (take_event(&rest, &body, &name, &data)) {}
-    return rest.start == rest.end && body.start == body.end;
+    return body.start == body.end ? rest.end - rest.start : -1;
 }
 
 /* Appends `item` and gives it up. Returns -1 with an exception set if that fails, or if `item` is NULL. */
@@ -153,22 +155,42 @@ static PyObject *open_inbox(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+/* Appends each odd read by itself, and the plain ones between them together. */
+static int append_rows(Span kept, PyObject *rows) {
+    while (kept.start < kept.end) {
+        const char *start = kept.start;
+        Nanoseconds last_ns = 0, worst_lag_ns = 0;
+        int count = 0, is_plain = 1;
+        for (Entry entry; is_plain && kept.start < kept.end; count++) {
+            memcpy(&entry, kept.start, sizeof entry);
+            if (count && !entry.is_plain) break;
+            is_plain = entry.is_plain;
+            last_ns = entry.stamp.time_ns;
+            if (entry.stamp.lag_ns > worst_lag_ns) worst_lag_ns = entry.stamp.lag_ns;
+            kept.start += SIZE(Entry) + entry.size;
+        }
+        if (append_new(rows, Py_BuildValue("y#LLiO", start, kept.start - start, last_ns, worst_lag_ns, count,
+                                           is_plain ? Py_True : Py_False)) < 0)
+            return -1;
+    }
+    return 0;
+}
+
 static PyObject *empty_inbox(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *capsule;
     int fd, stays_open;
     Inbox *inbox = PyArg_ParseTuple(arguments, "Oip", &capsule, &fd, &stays_open) ? find_inbox(capsule, fd) : NULL;
-    if (!inbox) return NULL;
+    PyObject *rows = inbox ? PyList_New(0) : NULL;
+    if (!rows) return NULL;
     inbox->is_open &= stays_open;
-    if (!inbox->reads) Py_RETURN_NONE;
-    PyObject *found =
-        Py_BuildValue("y#LLi", inbox->kept, inbox->used, inbox->latest_ns, inbox->worst_lag_ns, inbox->reads);
+    if (inbox->used && append_rows((Span){inbox->kept, inbox->kept + inbox->used}, rows) < 0) Py_CLEAR(rows);
     if (inbox->room > READ_BYTES) { /* lest one burst hold its memory for ever */
         free(inbox->kept);
         inbox->kept = NULL;
         inbox->room = 0;
     }
-    inbox->used = inbox->worst_lag_ns = inbox->reads = 0;
-    return found;
+    inbox->used = inbox->has_odd = 0;
+    return rows;
 }
 
 static int keep(Inbox *inbox, Entry entry, const char *bytes, Turn *turn) {
@@ -182,10 +204,9 @@ static int keep(Inbox *inbox, Entry entry, const char *bytes, Turn *turn) {
     }
     memcpy(mempcpy(inbox->kept + inbox->used, &entry, sizeof entry), bytes, entry.size);
     inbox->used += added;
-    inbox->reads++;
+    inbox->has_odd |= !entry.is_plain;
     inbox->early_reads -= inbox->early_reads > 0;
     inbox->latest_ns = entry.stamp.time_ns;
-    if (entry.stamp.lag_ns > inbox->worst_lag_ns) inbox->worst_lag_ns = entry.stamp.lag_ns;
     turn->kept_bytes += added;
     turn->lag_ns = entry.stamp.recent_lag_ns;
     return 0;
@@ -210,15 +231,21 @@ static int read_one(int fd, Inbox *inbox, Turn *turn) {
     struct timespec stamp;
     if (!header || header->cmsg_len != CMSG_LEN(sizeof stamp)) {
         inbox->is_open = 0;
-        return append_new(turn->unusual, Py_BuildValue("i(y#[]iO)", fd, bytes, size > 0 ? size : 0, 0, Py_None));
+        return append_new(turn->unkept, Py_BuildValue("i(y#[]iO)", fd, bytes, size > 0 ? size : 0, 0, Py_None));
     }
     memcpy(&stamp, CMSG_DATA(header), sizeof stamp);
     Nanoseconds time_ns = in_ns(stamp) - turn->offset_ns, lag_ns = now_ns() - time_ns;
-    if (time_ns >= inbox->latest_ns && lag_ns >= 0 && is_plain((Span){bytes, bytes + size}))
-        return keep(inbox, (Entry){{time_ns, lag_ns, lag_ns > turn->lag_ns ? lag_ns : turn->lag_ns}, size}, bytes, turn);
-    inbox->is_open = 0;
-    return append_new(turn->unusual, Py_BuildValue("i(y#[(iiy#)]iO)", fd, bytes, size, header->cmsg_level,
-                                                   header->cmsg_type, (const char *)&stamp, SIZE(stamp), 0, Py_None));
+    if (time_ns < inbox->latest_ns || lag_ns < 0) {
+        inbox->is_open = 0;
+        return append_new(turn->unkept, Py_BuildValue("i(y#[(iiy#)]iO)", fd, bytes, size, header->cmsg_level,
+                                                      header->cmsg_type, (const char *)&stamp, SIZE(stamp), 0, Py_None));
+    }
+    Py_ssize_t odd = odd_bytes((Span){bytes, bytes + size});
+    int is_end = odd == SIZE(LAST_CHUNK) - 1 && !inbox->has_odd && !memcmp(bytes + size - odd, LAST_CHUNK, odd);
+    Entry entry = {{time_ns, lag_ns, lag_ns > turn->lag_ns ? lag_ns : turn->lag_ns}, (int)size, !odd};
+    if (keep(inbox, entry, bytes, turn) < 0) return -1;
+    if (is_end) inbox->early_reads = 0; /* so that nothing more is read before Python has heard of the end */
+    return odd ? append_new(turn->odd, Py_BuildValue("i(y#LO)", fd, bytes, size, time_ns, is_end ? Py_True : Py_False)) : 0;
 }
 
 /* Reads out of turn the sockets that may have a first token, which a second chunk would rob of its stamp. */
@@ -243,8 +270,8 @@ static PyObject *read_ready(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *capsule, *ready, *others;
     Turn turn = {0};
     int is_behind;
-    if (!PyArg_ParseTuple(arguments, "OO!pLLO!O!", &capsule, &PyList_Type, &ready, &is_behind, &turn.offset_ns,
-                          &turn.lag_ns, &PyList_Type, &others, &PyList_Type, &turn.unusual))
+    if (!PyArg_ParseTuple(arguments, "OO!pLLO!O!O!", &capsule, &PyList_Type, &ready, &is_behind, &turn.offset_ns,
+                          &turn.lag_ns, &PyList_Type, &others, &PyList_Type, &turn.odd, &PyList_Type, &turn.unkept))
         return NULL;
     Inboxes *all = PyCapsule_GetPointer(capsule, "inboxes");
     if (!all) return NULL;

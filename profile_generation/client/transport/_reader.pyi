@@ -7,10 +7,10 @@ def new_inboxes() -> object:
     """A closed inbox for every socket."""
 
 def open_inbox(inboxes: object, fd: int, latest_ns: int, /) -> None:
-    """Keep this socket's plain reads from now on. One that is stamped before `latest_ns` is not plain."""
+    """Keep this socket's reads from now on. A stamp before `latest_ns` is not sound."""
 
-def empty_inbox(inboxes: object, fd: int, stays_open: bool, /) -> tuple[bytes, int, int, int] | None:
-    """Remove and return any reads, as the fields of `PlainReads`."""
+def empty_inbox(inboxes: object, fd: int, stays_open: bool, /) -> list[tuple[bytes, int, int, int, bool]]:
+    """Remove and return the reads, as the fields of some `KeptReads`."""
 
 def read_ready(
     inboxes: object,
@@ -19,14 +19,16 @@ def read_ready(
     offset_ns: int,
     lag_ns: int,
     others: list[tuple[int, int]],
-    unusual: list[tuple[int, Any]],
+    odd: list[tuple[int, tuple[bytes, int, bool]]],
+    unkept: list[tuple[int, Any]],
     /,
 ) -> tuple[int, int]:
     """Read once from each ready socket whose inbox is open. Returns the bytes kept, and the new worst lag.
 
-    The other sockets are added to `others`, unread. A read that is not plain closes its inbox and is added to
-    `unusual`, with its socket's number and in the form that `recvmsg` returns. If `is_behind`, the sockets whose
-    inbox was opened lately are read as well, since they may have a first token.
+    The other sockets are added to `others`, unread. An odd read is added to `odd`: its bytes, its stamp, and
+    whether it is plain up to a last chunk, with no odd read before it in the inbox. A read without a sound stamp
+    closes its inbox and is added to `unkept`, in the form that `recvmsg` returns. If `is_behind`, the sockets
+    whose inbox was opened lately are read as well, since they may have a first token.
     """
 
 def unpack(kept: bytes, /) -> tuple[list[bytes], list[bytes], bytearray]:

@@ -1,22 +1,23 @@
 """One open connection: it sends a request, decides when its reads are parsed, and ends the exchange.
 
 Framing is undone some time after the reads, for several at once. The session's next request goes out as soon as
-that has found the end, before the last events are decoded.
+that has found the end, before the last events are decoded. Where the compiled reader can vouch for the end, it
+goes out before anything else is done, and the connection changes from one exchange to the next when there is time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from time import monotonic_ns
-from typing import Any, Protocol
+from typing import Any, TypeGuard
 
 from profile_generation.client.body import Piece
 from profile_generation.client.reply import Reply
 from profile_generation.client.transport.dial import Dial
+from profile_generation.client.transport.exchange import Exchange, Owner
 from profile_generation.client.transport.framing import Framing
-from profile_generation.client.transport.inbox import PlainReads
+from profile_generation.client.transport.inbox import KeptReads
 from profile_generation.client.transport.loop import READ, Loop
 from profile_generation.client.transport.reads import Reads
 from profile_generation.client.transport.upload import SLICE_BYTES, Message, Uploader
@@ -34,34 +35,8 @@ _GRACES_NS = 250_000_000, 5_000_000_000
 _SHORT_GRACES_NS = 20_000_000, 250_000_000
 
 
-@dataclass(eq=False, slots=True)
-class Exchange:
-    """One HTTP request and its reply, as a connection carries them."""
-
-    message: Message
-    reply: Reply
-    #: When it could have gone out, had the client no delay of its own.
-    due_ns: int
-    #: Called with the time at which it ended, once the reply has all its events and the record any failure.
-    ended: Callable[[int], None]
-    #: The record's `start_ns` is a scheduled time, which the send does not move.
-    scheduled: bool = False
-    #: Called with the same time, before `ended` and as early as it is known, for what needs no outcome.
-    freed: Callable[[int], None] | None = None
-
-
-class Owner(Protocol):
-    #: The server did not end the last response that it had answered.
-    leaves_open: bool
-
-    def release(self, connection: Connection) -> None:
-        """The connection's exchange is over. It is closed by now, unless it can take another."""
-
-    def conclude(self, exchange: Exchange, error: RequestError | None, end_ns: int) -> None:
-        """The exchange's outcome is known."""
-
-    def lost(self, connection: Connection, exchange: Exchange | None) -> None:
-        """The server closed the connection while idle, or before any reply to `exchange`."""
+def _is_small(message: Message) -> TypeGuard[bytes]:
+    return isinstance(message, bytes) and len(message) <= SLICE_BYTES
 
 
 class Connection:
@@ -79,7 +54,10 @@ class Connection:
         self._uploader: Uploader | None = None
         self._is_deferred = self._may_defer = False
         self._give_up_ns = 0
+        #: Of a request that was sent ahead: what makes its exchange, its time, and the bytes that did not fit.
+        self._ahead: tuple[Callable[[], Exchange], int, bytes] | None = None
         loop.watch(self._socket.fileno(), READ, self._read)
+        loop.odd_handlers[self._socket.fileno()] = self._notice
 
     @property
     def last_ns(self) -> int:
@@ -91,24 +69,40 @@ class Connection:
         self.exchange, self._give_up_ns = exchange, 0
         # Where we are the ones to hang up, each event must be seen as it comes.
         self._may_defer = record.cancel_after_tokens is None and not self._owner.leaves_open
-        if not isinstance(message, bytes) or len(message) > SLICE_BYTES:
+        if self._ahead:
+            (_, sent_ns, rest), self._ahead = self._ahead, None
+        elif _is_small(message):
+            sent_ns, rest = self._write(message)
+        else:
             self._begin(exchange.reply, monotonic_ns())
             return self._upload(record, message)
-        data, send = self._tls.encrypt(message) if self._tls else message, self._socket.send
-        sent_ns = monotonic_ns()
-        try:
-            sent = send(data)
-        except OSError:
-            sent = 0  # the next read says why
         self._begin(exchange.reply, sent_ns)
-        if sent < len(data):
-            self._upload(record, b"", data[sent:])
+        if rest:
+            self._upload(record, b"", rest)
         else:
             self._open_inbox()
 
+    def send_ahead(self, message: Message, make_exchange: Callable[[], Exchange]) -> bool:
+        """Send the next request while the last reply is still to be parsed. Returns False for one that is too large."""
+        if not _is_small(message):
+            return False
+        sent_ns, rest = self._write(message)
+        self._ahead, self._reads.latest_ns = (make_exchange, sent_ns, rest), sent_ns
+        self._reads.open_inbox()
+        return True
+
+    def _write(self, message: bytes) -> tuple[int, bytes]:
+        """The time of the send, and what the socket did not take."""
+        data, send = self._tls.encrypt(message) if self._tls else message, self._socket.send
+        sent_ns = monotonic_ns()
+        try:
+            return sent_ns, data[send(data) :]
+        except OSError:
+            return sent_ns, data  # the next read says why
+
     def _begin(self, reply: Reply, sent_ns: int) -> None:
-        self._reads.unstamped = 0
-        self._reads.latest_ns = reply.record.sent_ns = sent_ns
+        self._reads.unstamped, self._reads.latest_ns = 0, max(self._reads.latest_ns, sent_ns)
+        reply.record.sent_ns = sent_ns
         self._framing.begin(reply, sent_ns)
 
     def _upload(self, record: RequestRecord, message: Message, rest: bytes = b"") -> None:
@@ -121,6 +115,10 @@ class Connection:
 
     def _read(self, received: Any = None) -> None:
         reads = self._reads
+        if self._ahead:  # this read belongs to the next exchange
+            self.parse_all()
+            if not self.is_open:
+                return
         if (data := reads.read(received, self.exchange is not None)) is None:
             return
         if not self._is_deferred:  # whatever else is planned, a sweep can then free the memory
@@ -131,6 +129,19 @@ class Connection:
             self._unseal()
         elif len(reads.sealed) == 1:  # decrypting costs as much as reading, and it can wait
             self._loop.backlog.append(self._unseal)
+
+    def _notice(self, data: bytes, time_ns: int, looks_like_end: bool) -> None:
+        """The compiled reader has kept a read that is not plain."""
+        exchange, framing = self.exchange, self._framing
+        self._reads.latest_ns = time_ns
+        is_end = looks_like_end and framing.is_at_rest and not self._reads.pieces
+        if not (exchange and is_end and framing.keeps_alive and self._owner.reuse) or framing.is_compressed:
+            return self._plan(data)
+        exchange.free(time_ns, self)
+        if self._ahead and not self._ahead[2]:
+            self._loop.backlog.append(self.parse_all)
+        else:  # a send that was planned just now must find this connection idle
+            self._loop.call_at(time_ns - 1, self.parse_all)
 
     def _unseal(self) -> None:
         if (data := self._reads.unseal()) is not None:
@@ -166,13 +177,18 @@ class Connection:
     def parse_all(self) -> None:
         reads, size_bytes = self._reads.take()
         exchange, rest = self.exchange, iter(reads)
-        if exchange and reads and (isinstance(reads[0], PlainReads) or reads[0][1] >= self.last_ns):
-            pieces: list[Piece | PlainReads] = []
+        if not (reads and (isinstance(reads[0], KeptReads) or reads[0][1] >= self.last_ns)):
+            exchange = None
+        while exchange:
+            pieces: list[Piece | KeptReads] = []
+            ahead = self._ahead
             self._framing.unframe(rest, pieces)
             if self._framing.is_complete:
                 self._end_early(exchange, pieces, size_bytes)
             elif self._feed(exchange, pieces) and self._framing.fault:
                 self._closed_by_server()
+            # What follows the end belongs to a request that was sent ahead, if any was.
+            exchange, size_bytes = self.exchange if ahead and not self._ahead else None, 0
         # Bytes that no request asked for are a farewell, such as a 408.
         if self.is_open and next(rest, None):
             self._closed_by_server()
@@ -182,11 +198,12 @@ class Connection:
     def _open_inbox(self) -> None:
         """Leave the reading to the compiled reader, if parsing can wait."""
         if self._reads.can_compile and self._may_defer and not self._is_sending:
-            self._reads.open_inbox()
+            if not self._reads.has_inbox:
+                self._reads.open_inbox()
             if not self._is_deferred:
                 self._defer()
 
-    def _feed(self, exchange: Exchange, pieces: list[Piece | PlainReads]) -> bool:
+    def _feed(self, exchange: Exchange, pieces: list[Piece | KeptReads]) -> bool:
         """Decode a part of the reply. Returns whether the exchange goes on."""
         reply, counted = exchange.reply, exchange.reply.events
         try:
@@ -204,7 +221,7 @@ class Connection:
             self._limit_wait(exchange, is_still_streaming=reply.events > counted)
         return True
 
-    def _end_early(self, exchange: Exchange, pieces: list[Piece | PlainReads], size_bytes: int) -> None:
+    def _end_early(self, exchange: Exchange, pieces: list[Piece | KeptReads], size_bytes: int) -> None:
         """The message is complete. Free its session now, and decode what is left when there is time."""
         self._owner.leaves_open = False
         body, end_ns, loop = self._framing.body, self.last_ns, self._loop
@@ -221,11 +238,12 @@ class Connection:
             else:
                 self._owner.conclude(exchange, None, end_ns)
 
+        has_waited = self._ahead is not None
         self._release()
-        freed, exchange.freed = exchange.freed, None
-        freed(end_ns)
+        exchange.free(end_ns)
         loop.backlog_bytes += size_bytes + _EXCHANGE_BYTES
-        loop.backlog.append(decode)
+        # It does not queue twice, since a loop that is out of memory reads nothing until some is freed.
+        return decode() if has_waited else loop.backlog.append(decode)
 
     def _limit_wait(self, exchange: Exchange, is_still_streaming: bool) -> None:
         """The reply says that it has finished, so give the server only a moment to end the response."""
@@ -288,12 +306,13 @@ class Connection:
         if not (self._framing.is_complete and self._framing.keeps_alive) or self._is_sending:
             self.close()
         self._uploader = None
-        self._owner.release(self)
+        self._owner.release(self, self._ahead[0]() if self._ahead else None)
         return exchange
 
     def close(self) -> None:
         if self.is_open:
-            self.is_open, self.exchange, self._uploader = False, None, None
+            self.is_open, self.exchange, self._uploader, self._ahead = False, None, None, None
+            del self._loop.odd_handlers[self._socket.fileno()]
             self._close_inbox()
             self._loop.forget(self._socket.fileno())
             self._socket.close()

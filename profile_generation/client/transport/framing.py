@@ -9,7 +9,7 @@ import httptools
 
 from profile_generation.client.body import Body, Piece
 from profile_generation.client.reply import Reply
-from profile_generation.client.transport.inbox import PlainReads
+from profile_generation.client.transport.inbox import KeptReads
 
 #: After either, the event parser holds nothing.
 _EVENT_ENDS = (b"\n\n", b"\n\r\n")
@@ -45,13 +45,13 @@ class Framing:
         #: The body so far ends with an event, and the last read with a line, so with no part of a chunk's size.
         self._between_events = self._between_lines = True
 
-    def unframe(self, reads: Iterator[Piece | PlainReads], parts: list[Piece | PlainReads]) -> bool:
+    def unframe(self, reads: Iterator[Piece | KeptReads], parts: list[Piece | KeptReads]) -> bool:
         """Add the body's parts in these reads. At the response's end or a fault, this stops and returns True."""
         for read in reads:
-            if not isinstance(read, PlainReads):
+            if not isinstance(read, KeptReads):
                 if self._unframe_one(read, parts):
                     return True
-            elif self._is_at_rest:
+            elif read.is_plain and self.is_at_rest:
                 parts.append(read)
                 self.last_ns, self.worst_lag_ns = read.last_ns, max(self.worst_lag_ns, read.worst_lag_ns)
                 self.reads += read.count
@@ -60,12 +60,12 @@ class Framing:
         return False
 
     @property
-    def _is_at_rest(self) -> bool:
+    def is_at_rest(self) -> bool:
         """Whether plain reads are what they look like, since a chunk and an event would begin here."""
         is_stream = self.body is not None and self.body.is_stream
         return is_stream and self._between_chunks and self._between_events and self._between_lines
 
-    def _unframe_one(self, read: Piece, parts: list[Piece | PlainReads]) -> bool:
+    def _unframe_one(self, read: Piece, parts: list[Piece | KeptReads]) -> bool:
         data, time_ns, lag_ns, recent_lag_ns = read
         if not data:
             self.fault = EOFError()

@@ -12,7 +12,7 @@ from typing import Any
 from profile_generation.client.body import Events, Piece
 from profile_generation.client.transport.build_reader import source_checksum
 
-_ENTRY = struct.Struct("qqqq")
+_ENTRY = struct.Struct("qqqii")
 
 
 def _load_reader() -> Any:
@@ -28,13 +28,14 @@ compiled = _load_reader()
 
 
 @dataclass(slots=True)
-class PlainReads:
-    """Some reads in a row from one socket's inbox. `_reader.c` says what makes a read plain."""
+class KeptReads:
+    """From one socket's inbox: some plain reads in a row, or one odd read. `_reader.c` says which is which."""
 
     kept: bytes
     last_ns: int
     worst_lag_ns: int
     count: int
+    is_plain: bool
 
     def events(self) -> Events:
         names, datas, stamps = compiled.unpack(self.kept)
@@ -44,6 +45,6 @@ class PlainReads:
         """The reads as Python would have made them."""
         end = 0
         for _ in range(self.count):
-            time_ns, lag_ns, recent_lag_ns, size = _ENTRY.unpack_from(self.kept, end)
+            time_ns, lag_ns, recent_lag_ns, size, _ = _ENTRY.unpack_from(self.kept, end)
             end += _ENTRY.size + size
             yield self.kept[end - size : end], time_ns, lag_ns, recent_lag_ns

@@ -56,10 +56,12 @@ class Loop:
         self.crowd_wait_ns = 1_000_000_000
         #: How much was deferred at each of the last second's sweeps.
         self._deferred_counts: deque[int] = deque(maxlen=10**9 // _SWEEP_PERIOD_NS)
-        #: What the compiled reader keeps, if we have one. It hands any read that is not plain to the socket's handler.
+        #: What the compiled reader keeps, if we have one. It hands a read that it cannot keep to the socket's handler.
         self.inboxes: object = (
             inbox.compiled.new_inboxes() if inbox.compiled and clock.kernel_stamps else None
         )
+        #: For each socket that may have an inbox, what to call with an odd read.
+        self.odd_handlers: dict[int, Callable[[bytes, int, bool], None]] = {}
         self.is_crowded = False
         self._handlers: dict[int, Callable[..., None]] = {}
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
@@ -131,12 +133,15 @@ class Loop:
     def _fill_inboxes(self, ready: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """Read the ready sockets whose inbox is open. Returns the others."""
         others: list[tuple[int, int]] = []
-        unusual: list[tuple[int, Any]] = []
+        odd: list[tuple[int, tuple[bytes, int, bool]]] = []
+        unkept: list[tuple[int, Any]] = []
         kept_bytes, self.lag_ns = inbox.compiled.read_ready(
-            self.inboxes, ready, len(ready) >= _BATCH, self.clock.offset_ns, self.lag_ns, others, unusual
+            self.inboxes, ready, len(ready) >= _BATCH, self.clock.offset_ns, self.lag_ns, others, odd, unkept
         )
         self.backlog_bytes += kept_bytes
-        for fd, received in unusual:
+        for fd, read in odd:
+            self.odd_handlers[fd](*read)
+        for fd, received in unkept:
             self._handlers[fd](received)
         return others
 

@@ -6,8 +6,9 @@ import errno
 from collections import OrderedDict, deque
 from time import monotonic_ns
 
-from profile_generation.client.transport.connection import Connection, Exchange
+from profile_generation.client.transport.connection import Connection
 from profile_generation.client.transport.dial import Address, Dial
+from profile_generation.client.transport.exchange import Exchange
 from profile_generation.client.transport.loop import Loop
 from profile_generation.protocol.endpoint import Endpoint
 from profile_generation.protocol.failures import RequestError
@@ -102,10 +103,12 @@ class Pool:
             self._dials.pop().abandon()
         self._waiting.clear()
 
-    def release(self, connection: Connection) -> None:
+    def release(self, connection: Connection, successor: Exchange | None) -> None:
         self._busy.remove(connection)
         self._reuse_worked |= connection.replies > 1
-        if connection.is_open and self.reuse:
+        if successor:
+            self._send(connection, successor)
+        elif connection.is_open and self.reuse:
             self._offer(connection)
         else:
             self._drop(connection)
@@ -116,8 +119,7 @@ class Pool:
         record.start_ns = record.start_ns or record.sent_ns
         if error:
             record.fail(error.cause, self._endpoint.scrub(str(error))[:_ERROR_CHARACTERS])
-        if exchange.freed:
-            exchange.freed(end_ns)
+        exchange.free(end_ns)
         exchange.ended(end_ns)
 
     def lost(self, connection: Connection, exchange: Exchange | None) -> None:

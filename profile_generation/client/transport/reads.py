@@ -29,7 +29,7 @@ class Reads:
         self._loop, self._socket, self._tls, self._fd = loop, dial.socket, dial.tls, dial.socket.fileno()
         self.can_compile = bool(loop.inboxes and not self._tls)
         #: The reads in order, decrypted. One without bytes is the end of the connection.
-        self.pieces: list[Piece | inbox.PlainReads] = []
+        self.pieces: list[Piece | inbox.KeptReads] = []
         #: Reads over TLS that came after those, and are not yet decrypted.
         self.sealed: list[Piece] = []
         #: The compiled reader may hold reads that came after `pieces`.
@@ -94,17 +94,17 @@ class Reads:
         return last
 
     def open_inbox(self) -> None:
-        """Leave the reading to the compiled reader, until it meets a read that is not plain."""
+        """Leave the reading to the compiled reader, until it meets a read without a sound stamp."""
         self.has_inbox = True
         inbox.compiled.open_inbox(self._loop.inboxes, self._fd, self.latest_ns)
 
     def empty_inbox(self, stays_open: bool) -> None:
         self.has_inbox = stays_open
-        if found := inbox.compiled.empty_inbox(self._loop.inboxes, self._fd, stays_open):
-            self.pieces.append(plain := inbox.PlainReads(*found))
-            self.latest_ns, self._bytes = plain.last_ns, self._bytes + len(plain.kept)
+        for row in inbox.compiled.empty_inbox(self._loop.inboxes, self._fd, stays_open):
+            self.pieces.append(reads := inbox.KeptReads(*row))
+            self.latest_ns, self._bytes = max(self.latest_ns, reads.last_ns), self._bytes + len(reads.kept)
 
-    def take(self) -> tuple[list[Piece | inbox.PlainReads], int]:
+    def take(self) -> tuple[list[Piece | inbox.KeptReads], int]:
         """Remove and return all reads, and their memory."""
         if self.has_inbox:
             self.empty_inbox(stays_open=True)
