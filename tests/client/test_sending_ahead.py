@@ -6,6 +6,7 @@ from bisect import bisect
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import example, given, settings
@@ -15,7 +16,8 @@ from profile_generation.client.transport.connection import Connection
 from profile_generation.client.transport.exchange import Exchange
 from profile_generation.client.transport.framing import Framing
 from profile_generation.client.transport.upload import SLICE_BYTES
-from profile_generation.protocol.plan import Conversation, Prompt, Turn
+from profile_generation.client.writing import write_requests
+from profile_generation.protocol.plan import Conversation, Prompt, Sequel, Turn
 from profile_generation.protocol.recorder import CANCELLED, OK
 from tests.support.line import (
     CHUNKED,
@@ -170,3 +172,29 @@ def test_only_a_small_request_that_is_due_and_will_not_be_cancelled_goes_ahead(r
     for before, after in pairwise(done):
         assert before.end_ns < after.start_ns == after.sent_ns < after.times_ns[0]
     assert done[1].facts["send_delay_ms"] == (done[1].sent_ns - done[0].end_ns) / 1e6
+
+
+@compiled_only
+@pytest.mark.parametrize("tokens", [10, 2000])
+def test_a_long_prompt_is_not_written_while_the_reading_waits(reader, monkeypatch, tokens):
+    heads, take_head = threading.Semaphore(0), Framing.on_headers_complete
+    notice, written_by_notice = Connection._notice, []
+
+    def script(seen):
+        assert heads.acquire(timeout=60)
+        yield from plain(seen)
+
+    def noting(connection, *read):
+        before = write.call_count
+        notice(connection, *read)
+        written_by_notice.append(write.call_count - before)
+
+    with ScriptedServer(script) as server, driver_for(server.url) as driver:
+        monkeypatch.setattr(Framing, "on_headers_complete", lambda self: take_head(self) or heads.release())
+        monkeypatch.setattr(Connection, "_notice", noting)
+        monkeypatch.setattr(
+            "profile_generation.client.driver.write_requests", write := Mock(wraps=write_requests)
+        )
+        done = run(driver, [Conversation([Turn(Prompt([1000] * tokens), 5)])], sequel=Sequel(3)).done
+    assert [each.outcome for each in done] == [OK] * 3
+    assert sum(written_by_notice) == (2 if tokens == 10 else 0)
