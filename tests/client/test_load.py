@@ -191,6 +191,17 @@ def test_a_server_that_closes_after_every_stream_costs_no_failure_and_no_resend(
     assert all(r.outcome == OK and "connect_ms" in r.facts and "resent" not in r.facts for r in done)
 
 
+def test_a_resend_goes_on_a_new_connection_where_only_refusals_keep_theirs_open():
+    numbers = itertools.count()
+
+    def script(seen):
+        return plain(seen, 0.001) if next(numbers) % 5 else Whole(429)
+
+    with ScriptedServer(script) as server, driver_for(server.url) as driver:
+        server.closes = True
+        assert sorted(causes(run(driver, 200, 8))) == [""] * 160 + ["http_429"] * 40
+
+
 def test_one_resend_when_a_reused_connection_closes_before_any_reply():
     answers = iter([plain, None, plain, None, None, lambda _: [text(), HANG_UP], None])
 

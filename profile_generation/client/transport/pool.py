@@ -175,7 +175,8 @@ class Pool:
         self.conclude(self._waiting.popleft(), failure, monotonic_ns())
 
     def _offer(self, connection: Connection) -> None:
-        if not self._waiting:
+        # A request is sent again only once, so it waits for its new connection: a used one may be closing too.
+        if not self._waiting or (connection.replies and "resent" in self._waiting[0].reply.record.facts):
             self._idle[connection] = None
             return
         exchange = self._waiting.popleft()
