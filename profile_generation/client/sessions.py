@@ -27,8 +27,6 @@ _LOOKAHEAD_NS, _RESERVE_PERIOD_NS = 500_000_000, 10_000_000
 #: The garbage collector waits for this many new objects a session. At its default it would walk the requests in
 #: flight whenever many are replaced at once, which is when the client has no time to spare.
 _OBJECTS_A_SESSION = 50
-#: A longer prompt takes more time to write than to send.
-_SHORT_PROMPT_TOKENS = 256
 
 
 class HttpRequest(PlannedRequest):
@@ -139,9 +137,6 @@ class HttpSessions:
         self, session: Iterator[HttpRequest], request: HttpRequest, end_ns: int, connection: Connection | None
     ) -> None:
         request.record.end_ns = end_ns
-        if connection and not self._scheduler.pending and request.record.prompt_tokens > _SHORT_PROMPT_TOKENS:
-            # The next may have to be written first. Nothing is read until we return, but between timers it is.
-            return self._loop.call_at(end_ns, partial(self._free, session, request, end_ns, None))
         if not (following := next(session, None)):
             return
         # One that we may have to cancel must be followed from its first token.

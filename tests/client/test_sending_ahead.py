@@ -1,12 +1,12 @@
 """A session's next request goes out before its last reply is parsed, and changes nothing else."""
 
+import math
 import socket
 import threading
+import time
 from bisect import bisect
 from functools import partial
 from itertools import pairwise
-from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 from hypothesis import example, given, settings
@@ -16,8 +16,7 @@ from profile_generation.client.transport.connection import Connection
 from profile_generation.client.transport.exchange import Exchange
 from profile_generation.client.transport.framing import Framing
 from profile_generation.client.transport.upload import SLICE_BYTES
-from profile_generation.client.writing import write_requests
-from profile_generation.protocol.plan import Conversation, Prompt, Sequel, Turn
+from profile_generation.protocol.plan import Conversation, Prompt, Turn
 from profile_generation.protocol.recorder import CANCELLED, OK
 from tests.support.line import (
     CHUNKED,
@@ -63,8 +62,9 @@ class Relay(Line):
         for number, data in enumerate(reads):
             if number in parse_before:
                 self.connection.parse_all()
-            if self.connection.exchange and not self.is_ahead:
+            if self.connection.exchange:
                 self.read(data)
+        self.loop._work(math.inf, may_parse=False)
 
 
 WHOLE = [HEAD, chunk(text()), chunk(text()), chunk(DONE) + LAST_CHUNK]
@@ -105,6 +105,16 @@ def test_only_the_compiled_reader_vouches_for_an_end_and_then_nothing_is_parsed_
 
 
 @compiled_only
+@pytest.mark.parametrize("after", [b"", chunk(text()), b"HTTP/1.1 408 Request Timeout\r\n\r\n"])
+def test_reading_goes_on_before_the_send_and_what_it_finds_on_the_connection_prevents_it(reader, after):
+    with Relay() as line:
+        line.read_first([*WHOLE, after])
+        line.loop.run(lambda: line.errors)
+        assert (line.is_ahead, line.errors, line.first.record.tokens) == (False, [None], 2)
+        assert not line.connection.is_open
+
+
+@compiled_only
 @pytest.mark.parametrize("header", [b"Connection: close", b"Content-Encoding: gzip"])
 def test_nothing_is_sent_ahead_on_a_connection_that_will_close(reader, header):
     with Relay() as line:
@@ -118,7 +128,7 @@ def test_no_end_is_vouched_for_after_a_read_that_python_made_and_has_not_parsed(
         line.read_first(WHOLE[:2])
         line.deliver(b"%x\r\n" % len(LAST_CHUNK))
         line.connection._read()
-        line.read(LAST_CHUNK)  # the content of a chunk
+        line.read_first([LAST_CHUNK])  # the content of a chunk
         assert not line.is_ahead
 
 
@@ -134,9 +144,8 @@ def test_a_close_that_crosses_a_request_sent_ahead_loses_that_one_alone(reader):
 @compiled_only
 def test_a_request_sent_ahead_is_completed_if_the_socket_takes_only_a_part(reader):
     with Relay(message=b"0123456789") as line:
-        line.connection._socket = SimpleNamespace(send=lambda data: line.near.send(data[:4]))
+        line.connection._write = lambda message: (time.monotonic_ns(), message[line.near.send(message[:4]) :])
         line.read_first(WHOLE)
-        line.connection._socket = line.near
         line.loop.run(lambda: line.errors and not line.connection._is_sending)
         assert line.is_ahead and line.far.recv(10, socket.MSG_WAITALL) == line.message
 
@@ -172,29 +181,3 @@ def test_only_a_small_request_that_is_due_and_will_not_be_cancelled_goes_ahead(r
     for before, after in pairwise(done):
         assert before.end_ns < after.start_ns == after.sent_ns < after.times_ns[0]
     assert done[1].facts["send_delay_ms"] == (done[1].sent_ns - done[0].end_ns) / 1e6
-
-
-@compiled_only
-@pytest.mark.parametrize("tokens", [10, 2000])
-def test_a_long_prompt_is_not_written_while_the_reading_waits(reader, monkeypatch, tokens):
-    heads, take_head = threading.Semaphore(0), Framing.on_headers_complete
-    notice, written_by_notice = Connection._notice, []
-
-    def script(seen):
-        assert heads.acquire(timeout=60)
-        yield from plain(seen)
-
-    def noting(connection, *read):
-        before = write.call_count
-        notice(connection, *read)
-        written_by_notice.append(write.call_count - before)
-
-    with ScriptedServer(script) as server, driver_for(server.url) as driver:
-        monkeypatch.setattr(Framing, "on_headers_complete", lambda self: take_head(self) or heads.release())
-        monkeypatch.setattr(Connection, "_notice", noting)
-        monkeypatch.setattr(
-            "profile_generation.client.driver.write_requests", write := Mock(wraps=write_requests)
-        )
-        done = run(driver, [Conversation([Turn(Prompt([1000] * tokens), 5)])], sequel=Sequel(3)).done
-    assert [each.outcome for each in done] == [OK] * 3
-    assert sum(written_by_notice) == (2 if tokens == 10 else 0)

@@ -244,7 +244,7 @@ static int read_one(int fd, Inbox *inbox, Turn *turn) {
     int is_end = odd == SIZE(LAST_CHUNK) - 1 && !inbox->has_odd && !memcmp(bytes + size - odd, LAST_CHUNK, odd);
     Entry entry = {{time_ns, lag_ns, lag_ns > turn->lag_ns ? lag_ns : turn->lag_ns}, (int)size, !odd};
     if (keep(inbox, entry, bytes, turn) < 0) return -1;
-    if (is_end) inbox->early_reads = 0; /* so that nothing more is read before Python has heard of the end */
+    inbox->is_open = !is_end; /* Python must see whatever follows an end. */
     return odd ? append_new(turn->odd, Py_BuildValue("i(y#LO)", fd, bytes, size, time_ns, is_end ? Py_True : Py_False)) : 0;
 }
 

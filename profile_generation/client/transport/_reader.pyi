@@ -26,9 +26,9 @@ def read_ready(
     """Read once from each ready socket whose inbox is open. Returns the bytes kept, and the new worst lag.
 
     The other sockets are added to `others`, unread. An odd read is added to `odd`: its bytes, its stamp, and
-    whether it is plain up to a last chunk, with no odd read before it in the inbox. A read without a sound stamp
-    closes its inbox and is added to `unkept`, in the form that `recvmsg` returns. If `is_behind`, the sockets
-    whose inbox was opened lately are read as well, since they may have a first token.
+    whether it looks like the end, being plain up to a last chunk with no odd read before it in the inbox. A read
+    without a sound stamp is added to `unkept`, in the form that `recvmsg` returns. That and an end close the inbox.
+    If `is_behind`, the sockets whose inbox was opened lately are read as well, since they may have a first token.
     """
 
 def unpack(kept: bytes, /) -> tuple[list[bytes], list[bytes], bytearray]:

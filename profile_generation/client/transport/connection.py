@@ -137,11 +137,16 @@ class Connection:
         is_end = looks_like_end and framing.is_at_rest and not self._reads.pieces
         if not (exchange and is_end and framing.keeps_alive and self._owner.reuse) or framing.is_compressed:
             return self._plan(data)
-        exchange.free(time_ns, self)
+        self._loop.call_at(time_ns, partial(self._free_early, exchange, time_ns))
+
+    def _free_early(self, exchange: Exchange, end_ns: int) -> None:
+        """It runs as a timer, so that reading goes on among many ends: a session may have to write its request."""
+        if self.exchange is exchange and not self._reads.pieces:
+            exchange.free(end_ns, self)
         if self._ahead and not self._ahead[2]:
             self._loop.backlog.append(self.parse_all)
         else:  # a send that was planned just now must find this connection idle
-            self._loop.call_at(time_ns - 1, self.parse_all)
+            self.parse_all()
 
     def _unseal(self) -> None:
         if (data := self._reads.unseal()) is not None:
