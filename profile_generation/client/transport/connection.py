@@ -243,12 +243,12 @@ class Connection:
             else:
                 self._owner.conclude(exchange, None, end_ns)
 
-        has_waited = self._ahead is not None
         self._release()
         exchange.free(end_ns)
         loop.backlog_bytes += size_bytes + _EXCHANGE_BYTES
-        # It does not queue twice, since a loop that is out of memory reads nothing until some is freed.
-        return decode() if has_waited else loop.backlog.append(decode)
+        loop.backlog.appendleft(
+            decode
+        )  # since a loop that is out of memory reads nothing until some is freed
 
     def _limit_wait(self, exchange: Exchange, is_still_streaming: bool) -> None:
         """The reply says that it has finished, so give the server only a moment to end the response."""
