@@ -49,8 +49,7 @@ class Usage:
         return *spent, memory_bytes[(times_ns >= start_ns) & (times_ns <= end_ns)].max()
 
     def _sample(self):
-        processes, cpu_s, is_last = psutil.Process().children(recursive=True), {}, False
-        seen = set(psutil.pids())
+        processes, seen, cpu_s, is_last = [], {os.getpid()}, {}, False
         while not is_last:
             is_last = self._stopping.wait(_PERIOD_S)
             for pid in filter(is_ours, new := set(psutil.pids()) - seen):
