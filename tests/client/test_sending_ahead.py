@@ -12,6 +12,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from profile_generation.client.transport import loop
 from profile_generation.client.transport.connection import Connection
 from profile_generation.client.transport.exchange import Exchange
 from profile_generation.client.transport.framing import Framing
@@ -48,12 +49,15 @@ class Relay(Line):
     def __init__(self, message=b"!"):
         super().__init__()
         self.first, self.second, self.message, self.is_ahead = self.reply, new_reply(), message, False
-        self.is_lost = False
+        self.is_lost, self.first_errors = False, []
         assert self.far.recv(1) == b"?"
 
     def note_tokens(self, _, connection):
         make = partial(Exchange, self.message, self.second, 0, ended=None)
         self.is_ahead = bool(connection and connection.send_ahead(self.message, make))
+
+    def conclude(self, exchange, error, _):
+        (self.first_errors if exchange.reply is self.first else self.errors).append(error)
 
     def lost(self, _, exchange):
         self.is_lost = exchange and exchange.reply is self.second
@@ -85,13 +89,13 @@ def test_sending_ahead_changes_neither_response(reader, first, parse_before, sec
         line.read_first(first, parse_before)
         if not line.is_ahead:
             return
-        assert (line.far.recv(2), line.errors) == (b"!", [])
+        assert (line.far.recv(2), line.first_errors) == (b"!", [])
         first_sends_ns, line.sends_ns = line.sends_ns, []
         for data in second[: min(unparsed, len(second) - 1)]:
             line.read(data)
-        line.connection.parse_all()
+        line.loop._work(math.inf, may_parse=True)
         numbers = [bisect(first_sends_ns, each) for each in line.first.record.times_ns]
-        assert findings(line.first, line.errors.pop(0), numbers) == read_plainly(first)
+        assert findings(line.first, *line.first_errors, numbers) == read_plainly(first)
         assert first_sends_ns[-1] < line.second.record.sent_ns
         line.reply = line.second
         assert line.receive(second[len(line.sends_ns) :]) == read_plainly(second)
@@ -109,8 +113,8 @@ def test_only_the_compiled_reader_vouches_for_an_end_and_then_nothing_is_parsed_
 def test_reading_goes_on_before_the_send_and_what_it_finds_on_the_connection_prevents_it(reader, after):
     with Relay() as line:
         line.read_first([*WHOLE, after])
-        line.loop.run(lambda: line.errors)
-        assert (line.is_ahead, line.errors, line.first.record.tokens) == (False, [None], 2)
+        line.loop.run(lambda: line.first_errors)
+        assert (line.is_ahead, line.first_errors, line.first.record.tokens) == (False, [None], 2)
         assert not line.connection.is_open
 
 
@@ -128,8 +132,22 @@ def test_no_end_is_vouched_for_after_a_read_that_python_made_and_has_not_parsed(
         line.read_first(WHOLE[:2])
         line.deliver(b"%x\r\n" % len(LAST_CHUNK))
         line.connection._read()
-        line.read_first([LAST_CHUNK])  # the content of a chunk
+        line.read(LAST_CHUNK)  # the content of a chunk
+        line.connection.parse_all()
+        line.loop._work(math.inf, may_parse=False)
         assert not line.is_ahead
+
+
+@compiled_only
+def test_a_loop_that_is_out_of_memory_frees_an_ended_reply_before_it_parses_others(reader, monkeypatch):
+    with Relay() as line:
+        line.read_first(WHOLE[:1])
+        line.loop._work(math.inf, may_parse=True)
+        line.read_first(WHOLE[1:])
+        line.loop.backlog.append(lambda: pytest.fail("the reading waits for this"))
+        monkeypatch.setattr(loop, "_BACKLOG_BYTES", 0)
+        line.loop._work(0, may_parse=False)
+        assert (line.first_errors, line.loop.backlog_bytes) == ([None], 0)
 
 
 @compiled_only
@@ -137,8 +155,8 @@ def test_a_close_that_crosses_a_request_sent_ahead_loses_that_one_alone(reader):
     with Relay() as line:
         line.read_first(WHOLE)
         line.read(b"")
-        line.connection.parse_all()
-        assert (line.errors, line.first.record.tokens, line.is_lost) == ([None], 2, True)
+        line.loop.run(lambda: line.is_lost)
+        assert (line.first_errors, line.first.record.tokens, line.is_lost) == ([None], 2, True)
 
 
 @compiled_only
@@ -146,7 +164,7 @@ def test_a_request_sent_ahead_is_completed_if_the_socket_takes_only_a_part(reade
     with Relay(message=b"0123456789") as line:
         line.connection._write = lambda message: (time.monotonic_ns(), message[line.near.send(message[:4]) :])
         line.read_first(WHOLE)
-        line.loop.run(lambda: line.errors and not line.connection._is_sending)
+        line.loop.run(lambda: line.first_errors and not line.connection._is_sending)
         assert line.is_ahead and line.far.recv(10, socket.MSG_WAITALL) == line.message
 
 

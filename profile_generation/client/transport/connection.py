@@ -2,7 +2,7 @@
 
 Framing is undone some time after the reads, for several at once. The session's next request goes out as soon as
 that has found the end, before the last events are decoded. Where the compiled reader can vouch for the end, it
-goes out before anything else is done, and the connection changes from one exchange to the next when there is time.
+goes out before any parsing, and the connection changes from one exchange to the next when there is time.
 """
 
 from __future__ import annotations
@@ -246,9 +246,8 @@ class Connection:
         self._release()
         exchange.free(end_ns)
         loop.backlog_bytes += size_bytes + _EXCHANGE_BYTES
-        loop.backlog.appendleft(
-            decode
-        )  # since a loop that is out of memory reads nothing until some is freed
+        # It goes first, since a loop that is out of memory reads nothing until some is freed.
+        loop.backlog.appendleft(decode)
 
     def _limit_wait(self, exchange: Exchange, is_still_streaming: bool) -> None:
         """The reply says that it has finished, so give the server only a moment to end the response."""
