@@ -11,8 +11,7 @@ from time import monotonic_ns
 from profile_generation.checkpoint.tokenizer import Tokenizer
 from profile_generation.client.dialect import Dialect
 from profile_generation.client.reply import Reply
-from profile_generation.client.transport.connection import Connection
-from profile_generation.client.transport.exchange import Exchange
+from profile_generation.client.transport.exchange import Exchange, SendAhead
 from profile_generation.client.transport.pool import Pool
 from profile_generation.client.transport.upload import Message
 from profile_generation.client.usage import SentPrompt
@@ -134,7 +133,7 @@ class HttpSessions:
         return exchange
 
     def _free(
-        self, session: Iterator[HttpRequest], request: HttpRequest, end_ns: int, connection: Connection | None
+        self, session: Iterator[HttpRequest], request: HttpRequest, end_ns: int, send_ahead: SendAhead | None
     ) -> None:
         request.record.end_ns = end_ns
         if not (following := next(session, None)):
@@ -142,7 +141,7 @@ class HttpSessions:
         # One that we may have to cancel must be followed from its first token.
         is_ready = following.due_ns <= end_ns and following.record.cancel_after_tokens is None
         begin = partial(self._begin, session, following)
-        if not (connection and is_ready and connection.send_ahead(following.message, begin)):
+        if not (send_ahead and is_ready and send_ahead(following.message, begin)):
             self._send_when_due(session, following)
 
     def _continue(

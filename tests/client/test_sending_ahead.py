@@ -44,7 +44,7 @@ from tests.support.scripted_server import (
 
 
 class Relay(Line):
-    """Its session has a second request, which it sends ahead if it is offered the connection."""
+    """Its session has a second request, which it sends ahead if that is offered."""
 
     def __init__(self, message=b"!"):
         super().__init__()
@@ -52,9 +52,9 @@ class Relay(Line):
         self.is_lost, self.first_errors = False, []
         assert self.far.recv(1) == b"?"
 
-    def note_tokens(self, _, connection):
+    def note_tokens(self, _, send_ahead):
         make = partial(Exchange, self.message, self.second, 0, ended=None)
-        self.is_ahead = bool(connection and connection.send_ahead(self.message, make))
+        self.is_ahead = bool(send_ahead and send_ahead(self.message, make))
 
     def conclude(self, exchange, error, _):
         (self.first_errors if exchange.reply is self.first else self.errors).append(error)

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from time import monotonic_ns
-from typing import Any, TypeGuard
+from typing import Any, Protocol, TypeGuard
 
 from profile_generation.client.body import Piece
 from profile_generation.client.reply import Reply
 from profile_generation.client.transport.dial import Dial
-from profile_generation.client.transport.exchange import Exchange, Owner
+from profile_generation.client.transport.exchange import Exchange
 from profile_generation.client.transport.framing import Framing
 from profile_generation.client.transport.inbox import KeptReads
 from profile_generation.client.transport.loop import READ, Loop
@@ -33,6 +33,25 @@ _MID_STREAM = (b"\n\n\r\n", b"\r\n\r\n\r\n")
 _GRACES_NS = 250_000_000, 5_000_000_000
 #: The same, where the server never ended the last one.
 _SHORT_GRACES_NS = 20_000_000, 250_000_000
+
+
+class Owner(Protocol):
+    #: The server did not end the last response that it had answered.
+    leaves_open: bool
+    #: A connection may carry more than one exchange.
+    reuse: bool
+
+    def release(self, connection: Connection, successor: Exchange | None) -> None:
+        """The connection's exchange is over. It is closed by now, unless it can take another.
+
+        A `successor` was sent ahead on it, and must now be given to its `send`.
+        """
+
+    def conclude(self, exchange: Exchange, error: RequestError | None, end_ns: int) -> None:
+        """The exchange's outcome is known."""
+
+    def lost(self, connection: Connection, exchange: Exchange | None) -> None:
+        """The server closed the connection while idle, or before any reply to `exchange`."""
 
 
 def _is_small(message: Message) -> TypeGuard[bytes]:
@@ -142,7 +161,7 @@ class Connection:
     def _free_early(self, exchange: Exchange, end_ns: int) -> None:
         """It runs as a timer, so that reading goes on among many ends: a session may have to write its request."""
         if self.exchange is exchange and not self._reads.pieces:
-            exchange.free(end_ns, self)
+            exchange.free(end_ns, self.send_ahead)
         if self._ahead and not self._ahead[2]:
             self._loop.backlog.append(self.parse_all)
         else:  # a send that was planned just now must find this connection idle
