@@ -24,6 +24,7 @@ from profile_generation.analysis import host
 from profile_generation.analysis.latency import window_ns
 from profile_generation.analysis.point import load_point_data
 from profile_generation.store.folder import load_run
+from profile_generation.store.schema.run import has_warning
 from profile_generation.system import scheduler
 from tests.support.command import measure
 from tests.support.llama_server import MODEL, llama_command, running
@@ -106,7 +107,7 @@ def judge(folder, case):
         span_ns, delays = window_ns(measured.recording), host.delays(measured.recording, measured.samples)
         stray = np.ptp(np.interp(span_ns, *strangers)) / np.ptp(span_ns) / len(CORES) + delays.stolen
         if stray <= MOST_STRAY_SHARE:
-            warned = any(notice.code == "host_busy" for notice in point.warnings)
+            warned = has_warning(point, "host_busy")
             (disturbed if index % 2 else alone).append((warned, delays.lost))
     speeds = [point.metrics.output_tok_per_s for point in run.points]
     cost = statistics.median(1 - busy / quiet for quiet, busy in zip(speeds[::2], speeds[1::2]))

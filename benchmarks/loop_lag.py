@@ -14,6 +14,7 @@ from profile_generation import profile
 from profile_generation.protocol.messages import LoadEngine
 from profile_generation.protocol.plan import Conversation, Plan, Prompt, Turn
 from profile_generation.protocol.recorder import Recorder
+from profile_generation.store.schema.run import has_warning
 from profile_generation.worker import tasks
 from tests.support.blocking import BLOCKING
 from tests.support.command import ROOT
@@ -70,7 +71,7 @@ def warns(seed, settings):
         files = {"out": f"{folder}/run", "csv": f"{folder}/copy.csv"}
         run = profile("m", backend=BLOCKING, prompt_tokens=8, warmup_round=0, seed=seed, **files, **settings)
     assert run.points[0].status == "ok", run.points[0].error
-    return any(warning.code == "client_bound" for warning in run.points[0].warnings)
+    return has_warning(run.points[0], "client_bound")
 
 
 def main():

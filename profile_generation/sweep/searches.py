@@ -16,7 +16,7 @@ from profile_generation.analysis.ranking import merged, ranked, shape_of
 from profile_generation.errors import UsageError
 from profile_generation.settings.settings import Settings
 from profile_generation.settings.variants import Variant
-from profile_generation.store.schema.run import Point
+from profile_generation.store.schema.run import Point, has_warning
 from profile_generation.store.schema.traffic import Capacity
 from profile_generation.supervise.job import Job
 from profile_generation.sweep.capacity import failure_stands, find_answer
@@ -159,7 +159,7 @@ class Searches:
 
 
 def _did_not_load(probe: Point) -> bool:
-    return not probe.engine and all(notice.code != "node_lost" for notice in probe.warnings)
+    return not probe.engine and not has_warning(probe, "node_lost")
 
 
 def _setting(capacity: Capacity) -> str:

@@ -6,9 +6,7 @@ import pytest
 from profile_generation.client.transport import connection, inbox
 from profile_generation.client.transport.build_reader import build
 from profile_generation.client.transport.clock import Clock
-from tests.support.line import (
-    Line,
-)
+from tests.support.line import Line
 
 
 @pytest.fixture(scope="module", params=["python", "compiled"])

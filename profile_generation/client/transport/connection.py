@@ -212,7 +212,8 @@ class Connection:
             elif self._feed(exchange, pieces) and self._framing.fault:
                 self._closed_by_server()
             # What follows the end belongs to a request that was sent ahead, if any was.
-            exchange, size_bytes = self.exchange if ahead and not self._ahead else None, 0
+            exchange = self.exchange if ahead and not self._ahead else None
+            size_bytes = 0  # the first exchange has counted them all
         # Bytes that no request asked for are a farewell, such as a 408.
         if self.is_open and next(rest, None):
             self._closed_by_server()

@@ -94,7 +94,7 @@ class Reads:
         return last
 
     def open_inbox(self) -> None:
-        """Leave the reading to the compiled reader, until it meets a read without a sound stamp."""
+        """Leave the reading to the compiled reader, until it meets a reply's end or a read without a sound stamp."""
         self.has_inbox = True
         inbox.compiled.open_inbox(self._loop.inboxes, self._fd, self.latest_ns)
 
